@@ -1,0 +1,111 @@
+"""The interface between the scheduler and a device.
+
+Every kernel takes one argument: the device address of its record, an array of 64-bit words that
+holds its buffers' addresses and then its dynamic sizes. A captured graph therefore stays valid
+when shapes or buffers change, since only the records need rewriting.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jitnn.ir.target import Target
+
+ALIGNMENT = 256
+"""Every allocation starts at a multiple of this many bytes."""
+
+
+class Compiler(ABC):
+    """Turns kernel source into machine code. It needs no device, and threads may share it."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """All that decides the output besides the source: version, flags, target and headers."""
+
+    @abstractmethod
+    def compile(self, source: str) -> bytes: ...
+
+
+class Launch(NamedTuple):
+    function: Any
+    """What `Device.load` returned."""
+    blocks: int
+    """At least 1. On the CPU, a block is one task for one thread."""
+    threads: int
+    shared_bytes: int
+    """Dynamic shared memory. On the CPU, scratch memory of the thread that runs the block."""
+    record: int
+
+
+class Stream(ABC):
+    """An ordered queue of work. Only `synchronize` promises that anything has run.
+
+    Host addresses lie in memory from `Device.allocate_host`, and stay untouched until the copy
+    has run. One thread uses a stream at a time; different streams may be used concurrently.
+    """
+
+    @abstractmethod
+    def upload(self, device_address: int, host_address: int, size: int) -> None: ...
+
+    @abstractmethod
+    def download(self, host_address: int, device_address: int, size: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, to_address: int, from_address: int, size: int) -> None:
+        """Copy within the device."""
+
+    @abstractmethod
+    def launch(self, launch: Launch) -> None: ...
+
+    @abstractmethod
+    def capture(self, launches: Sequence[Launch]) -> Any:
+        """A graph of these launches, in order, for `replay`. It is freed with its last reference."""
+
+    @abstractmethod
+    def replay(self, graph: Any) -> None: ...
+
+    @abstractmethod
+    def record(self) -> Any:
+        """An event that happens once all the work queued so far has run."""
+
+    @abstractmethod
+    def wait(self, event: Any) -> None:
+        """Hold later work on this stream until an event of any stream has happened."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Block until the queue is empty. A fault in its work raises `DeviceError`."""
+
+
+class Device(ABC):
+    name: str
+    """As the `device` option spells it: "cuda:0", "cpu" or "emulator"."""
+    description: str
+    target: Target
+    compiler: Compiler
+    shares_host_memory: bool
+    """Whether kernels can use any host address, which makes copies needless."""
+
+    @abstractmethod
+    def load(self, binary: bytes, name: str, shared_bytes: int) -> Any:
+        """The kernel `name` in the compiler's output, usable while the result is referenced."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """The address of `size` (at least 1) bytes of device memory, or `DeviceError`."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def allocate_host(self, size: int) -> int:
+        """The address of pinned host memory, for asynchronous copies."""
+
+    @abstractmethod
+    def free_host(self, address: int) -> None: ...
+
+    @abstractmethod
+    def stream(self) -> Stream: ...

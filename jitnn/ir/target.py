@@ -1,0 +1,55 @@
+"""What the code generators need to know about the hardware."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitnn.ir.errors import OptionError
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    arch: str
+    """NVRTC's name for the architecture, such as "sm_90a"."""
+    shared_bytes: int
+    """Most shared memory that one block may use."""
+    multiprocessors: int
+
+    @property
+    def capability(self) -> int:
+        """Compute capability times ten: 90 for "sm_90a"."""
+        return int(self.arch.removeprefix("sm_").rstrip("af"))
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    """LLVM's names for the instruction sets that may be used, such as "avx2"."""
+    threads: int
+
+
+Target = GpuTarget | CpuTarget
+
+# The multiprocessor counts are those of a typical card; a real device reports its own.
+GPU_TARGETS = {
+    target.arch: target
+    for target in (
+        GpuTarget("sm_75", 64 << 10, 40),
+        GpuTarget("sm_80", 163 << 10, 108),
+        GpuTarget("sm_86", 99 << 10, 82),
+        GpuTarget("sm_87", 163 << 10, 16),
+        GpuTarget("sm_89", 99 << 10, 128),
+        GpuTarget("sm_90", 227 << 10, 132),
+        GpuTarget("sm_90a", 227 << 10, 132),
+        GpuTarget("sm_100", 227 << 10, 148),
+        GpuTarget("sm_120", 99 << 10, 170),
+    )
+}
+
+
+def gpu_target(arch: str) -> GpuTarget:
+    if arch not in GPU_TARGETS:
+        raise OptionError(f"target must be one of {', '.join(GPU_TARGETS)}, not {arch!r}")
+    return GPU_TARGETS[arch]
