@@ -1,0 +1,105 @@
+"""CUDA C++ to cubins through NVRTC, which needs neither a GPU nor a driver."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from functools import cache, cached_property
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from jitnn.devices.base import Compiler
+from jitnn.ir.errors import DeviceError
+from jitnn.ir.target import GpuTarget
+
+INSTALL_HINT = 'install the cuda13 extra (`pip install ".[cuda13]"` in a checkout) or cuda12'
+
+
+class Resources(NamedTuple):
+    """What the assembler reports about one kernel."""
+
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    """Local memory: spills, and arrays that did not stay in registers."""
+    warnings: tuple[str, ...]
+    """The assembler's warnings about the whole source, such as serialised wgmma."""
+
+
+@cache
+def kernel_headers() -> dict[str, bytes]:
+    """The headers that kernels may include, by name."""
+    entries = sorted(files("jitnn._kernels").iterdir(), key=lambda entry: entry.name)
+    return {entry.name: entry.read_bytes() for entry in entries if entry.name.endswith(".cuh")}
+
+
+def nvrtc_version() -> tuple[int, int]:
+    return _checked(*_nvrtc().nvrtcVersion())
+
+
+class NvrtcCompiler(Compiler):
+    def __init__(self, target: GpuTarget) -> None:
+        self.target = target
+        # NVRTC's own cache would duplicate ours, and a hit in it prints no resource report.
+        self._options = (f"-arch={target.arch}", "-std=c++17", "-minimal", "-no-cache")
+
+    @cached_property
+    def identity(self) -> str:
+        headers = hashlib.sha256(repr(kernel_headers()).encode()).hexdigest()
+        return f"nvrtc {nvrtc_version()} {' '.join(self._options)} {headers}"
+
+    def compile(self, source: str) -> bytes:
+        return self._run(source)[0]
+
+    def resources(self, source: str) -> dict[str, Resources]:
+        """Compile `source`, and report on each of its kernels by name."""
+        log = self._run(source, "--ptxas-options=-v")[1]
+        warnings = tuple(re.findall(r"^ptxas.*(?:warning|Performance Loss).*", log, re.MULTILINE))
+        report = (
+            r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
+            r".*?Used (\d+) registers"
+        )
+        return {
+            name: Resources(int(registers), int(spills), int(stack), warnings)
+            for name, stack, spills, registers in re.findall(report, log, re.DOTALL)
+        }
+
+    def _run(self, source: str, *extra_options: str) -> tuple[bytes, str]:
+        nvrtc, headers = _nvrtc(), kernel_headers()
+        texts, names = list(headers.values()), [name.encode() for name in headers]
+        options = [option.encode() for option in (*self._options, *extra_options)]
+        (program,) = _checked(
+            *nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+        )
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            text = log.rstrip(b"\0").decode(errors="replace")
+            if status:
+                raise DeviceError(f"NVRTC cannot compile for {self.target.arch}:\n{text}")
+            return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # The library itself is loaded by the first call.
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(f"NVRTC is missing: {INSTALL_HINT}") from error
+    return nvrtc
+
+
+def _checked(status: Any, *results: Any) -> Any:
+    if status:
+        raise DeviceError(f"NVRTC failed with {status.name}")
+    return results
+
+
+def _read(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    buffer = bytearray(*_checked(*get_size(program)))
+    _checked(*get_bytes(program, buffer))
+    return bytes(buffer)

@@ -1,0 +1,30 @@
+// The calls from an emulated kernel into the emulator's runtime.
+#pragma once
+
+extern "C" {
+
+struct EmuPlace { unsigned thread, block, threads, blocks; };
+[[gnu::const]] EmuPlace emu_place();
+[[gnu::const]] void* emu_shared_memory();
+[[gnu::const]] float emu_widen_f16(unsigned short bits);
+[[gnu::const]] unsigned short emu_narrow_f16(float value);
+[[noreturn]] void emu_trap();
+
+// Barrier 0 with 0 threads is the whole block's, which all must reach at the same `line`.
+void emu_barrier(unsigned id, unsigned threads, bool wait, int line);
+void emu_sync_warp(unsigned mask);
+unsigned long long emu_shuffle(unsigned mask, unsigned long long value, unsigned from_lane);
+unsigned emu_ballot(unsigned mask, bool vote);
+
+unsigned emu_shared_address(const void* pointer);
+unsigned long long emu_compare_and_swap(
+    void* word, unsigned long long expected, unsigned long long desired, unsigned size);
+unsigned emu_take_ticket(unsigned* counter);
+void emu_cp_async(unsigned to, const void* from, unsigned size, bool valid);
+void emu_cp_async_commit();
+void emu_cp_async_wait(unsigned pending);
+
+void emu_ldmatrix(unsigned* registers, unsigned address, int count, bool transpose);
+void emu_mma(int kind, void* d, const void* a, const void* b, int rows, int columns);
+
+}

@@ -1,0 +1,143 @@
+// The emulator's runtime, built as one unit: launches spread over the cores, and faults.
+#include <execinfo.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+
+#include <cstdarg>
+#include <new>
+
+#include "threads.cpp"
+#include "memory.cpp"
+#include "tensor_cores.cpp"
+
+static thread_local Block* running_block;
+
+// ---- Faults
+
+void fault(const char* format, ...) {
+  Thread& thread = current();
+  Block& block = *thread.block;
+  Launch& launch = *block.launch;
+  if (!__atomic_exchange_n(&launch.faulted, 1, __ATOMIC_RELAXED)) {
+    int used = sprintf(launch.fault, "block %u, thread %u: ", block.index, thread.index);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(launch.fault + used, sizeof launch.fault - used, format, arguments);
+    va_end(arguments);
+    void* callers[16];
+    for (int i = 0, count = backtrace(callers, 16); i < count && !launch.fault_offset; ++i)
+      launch.fault_offset = offset_in_kernel(launch, static_cast<char*>(callers[i]) - 1);
+  }
+  switch_stacks(&thread.stack_pointer, block.stack_pointer);
+  __builtin_unreachable();
+}
+
+// An x86 traps where a GPU's integer division gives an arbitrary value.
+static struct sigaction previous_action;
+
+static void on_arithmetic_trap(int) {
+  if (running_block) fault("integer division by zero, or of the lowest value by -1");
+  sigaction(SIGFPE, &previous_action, nullptr);  // Not ours: the instruction traps again.
+}
+
+static void catch_arithmetic_traps() {
+  struct sigaction action = {}, replaced;
+  action.sa_handler = on_arithmetic_trap;
+  action.sa_flags = SA_NODEFER;  // The handler does not return.
+  sigaction(SIGFPE, &action, &replaced);
+  if (replaced.sa_handler != on_arithmetic_trap) previous_action = replaced;
+}
+
+// ---- Blocks
+
+// Pages are committed only when they are touched.
+static Block* new_block() {
+  u64 size = sizeof(Block) + (32 * MAX_WARPS + 1) * STACK_STRIDE;
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) return nullptr;
+  madvise(memory, size, MADV_NOHUGEPAGE);
+  Block* block = new (memory) Block;
+  block->stacks = reinterpret_cast<u8*>((u64(block + 1) / STACK_STRIDE + 1) * STACK_STRIDE);
+  return block;
+}
+
+static void start_warp(Block& block, u32 index) {
+  const Launch& launch = *block.launch;
+  Warp& warp = block.warps[index];
+  u32 lanes = std::min(32u, launch.threads - 32 * index);
+  warp.block = &block, warp.index = index;
+  warp.present = warp.alive = warp.runnable = FULL_WARP >> (32 - lanes);
+  warp.gathered = 0, warp.at_barrier = false, warp.clock = 1;
+  warp.known = {};
+  std::fill_n(warp.known.of, EARLIER_GRID, 1);
+  warp.known.of[EARLIER_GRID] = launch.oldest_running == launch.serial;
+  for (u32 lane = 0; lane < lanes; ++lane) {
+    u32 number = 32 * index + lane;
+    if (!warp.lanes[lane])
+      warp.lanes[lane] = new (block.stacks + (number + 1) * STACK_STRIDE - sizeof(Thread))
+          Thread{nullptr, &block, &warp, number, lane};
+    Thread& thread = *warp.lanes[lane];
+    thread.open_group = 0;
+    thread.copies.clear();
+    void** stack = reinterpret_cast<void**>(&thread);
+    stack[-1] = nullptr;  // The return address that ends a backtrace.
+    stack[-2] = reinterpret_cast<void*>(thread_main);
+    thread.stack_pointer = stack - 2;
+  }
+}
+
+static void* run_blocks(void* argument) {
+  Block& block = *(running_block = static_cast<Block*>(argument));
+  Launch& launch = *block.launch;
+  block.warp_count = (launch.threads + 31) / 32, block.shared_bytes = launch.shared_bytes;
+  memset(block.recent_regions, 0, sizeof block.recent_regions);
+  // Neighbours in the grid share cache lines, so a core takes a run of them.
+  u32 run = launch.blocks / (16 * launch.cores) + 1, first;
+  while ((first = __atomic_fetch_add(&launch.next_block, run, __ATOMIC_RELAXED)) < launch.blocks)
+    for (u32 i = first; i < std::min(first + run, launch.blocks); ++i) {
+      if (__atomic_load_n(&launch.faulted, __ATOMIC_RELAXED)) break;
+      block.index = launch.blocks - 1 - i;  // Backwards: no kernel may rely on the order.
+      memset(block.shared, POISON, block.shared_bytes);
+      memset(block.chunks, 0, (block.shared_bytes + 15) / 16 * sizeof(History));
+      for (Barrier& barrier : block.barriers) barrier.arrived_warps = 0;
+      for (u32 warp = 0; warp < block.warp_count; ++warp) start_warp(block, warp);
+      switch_stacks(&block.stack_pointer, block.warps[0].lanes[0]->stack_pointer);
+    }
+  return running_block = nullptr;
+}
+
+// ---- Launches
+
+static void fail(Launch& launch, const char* message) {
+  if (!launch.faulted++) strcpy(launch.fault, message);
+}
+
+// Callers take turns.
+extern "C" void emu_launch(Launch* launch) {
+  static std::vector<Block*> blocks;
+  catch_arithmetic_traps();
+  u32 cores = std::min(launch->cores, launch->blocks);
+  while (blocks.size() < cores) {
+    Block* block = new_block();
+    if (!block) return fail(*launch, "the host has no memory for the threads' stacks");
+    blocks.push_back(block);
+  }
+  std::vector<pthread_t> helpers;
+  for (u32 core = 0; core < cores; ++core) {
+    blocks[core]->launch = launch;
+    blocks[core]->counters.clear();
+    if (pthread_t helper; core && !pthread_create(&helper, nullptr, run_blocks, blocks[core]))
+      helpers.push_back(helper);
+  }
+  run_blocks(blocks[0]);
+  for (pthread_t helper : helpers) pthread_join(helper, nullptr);
+
+  for (u32 core = 0; core < cores; ++core)
+    for (const u32* counter : blocks[core]->counters)
+      if (*counter) fail(*launch, "a ticket counter is not back at zero for the next launch");
+  if (launch->oldest_running != launch->serial && !launch->waited)
+    fail(*launch, "no thread of this dependent launch ran griddepcontrol.wait, so later kernels "
+                  "could overtake earlier ones");
+}

@@ -1,0 +1,151 @@
+// ldmatrix and mma.sync. The fragment layouts are described in mma.cuh.
+#include "block.h"
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int __attribute__((vector_size(32)));
+using Shorts = short __attribute__((vector_size(16)));
+using FourFloats = float __attribute__((vector_size(16)));
+
+float emu_widen_f16(u16 bits) { return __builtin_ia32_vcvtph2ps(Shorts{short(bits)})[0]; }
+u16 emu_narrow_f16(float value) { return __builtin_ia32_vcvtps2ph(FourFloats{value}, 0)[0]; }
+
+// ---- ldmatrix
+
+static void load_matrices(Warp& warp, u32 lanes) {
+  require_lanes(warp, lanes, FULL_WARP);
+  Block& block = *warp.block;
+  u32 count = warp.lanes[0]->variant / 2, transpose = warp.lanes[0]->variant % 2;
+  // sm_75 needs a valid address even from the lanes whose address it does not use.
+  for (u32 lane = 0; lane < (block.launch->capability < 80 ? 32 : 8 * count); ++lane)
+    check_shared_range(block, "ldmatrix reads", warp.lanes[lane]->value, 16, 16);
+  for (u32 j = 0; j < count; ++j) {
+    u16 stored[8][8], transposed[8][8];
+    for (u32 row = 0; row < 8; ++row) {
+      u32 address = warp.lanes[8 * j + row]->value;
+      read_shared(warp, WHOLE_WARP, address, 16);
+      memcpy(stored[row], block.shared + address, 16);
+    }
+    if (transpose)
+      for (u32 row = 0; row < 8; ++row)
+        for (u32 column = 0; column < 8; ++column) transposed[column][row] = stored[row][column];
+    const u16* pairs = transpose ? *transposed : *stored;
+    for (u32 lane = 0; lane < 32; ++lane)
+      memcpy(static_cast<u32*>(warp.lanes[lane]->out) + j, pairs + 2 * lane, 4);
+  }
+}
+
+void emu_ldmatrix(u32* registers, u32 address, int count, bool transpose) {
+  Thread& thread = current();
+  thread.out = registers, thread.value = address;
+  gather(thread, "ldmatrix", load_matrices, count * 2 + transpose);
+}
+
+// ---- mma.sync
+
+enum Kind { F16, BF16, TF32, S8, U8S8 };  // As `Mma` in mma.cuh.
+constexpr int per_register(Kind kind) { return kind == TF32 ? 1 : kind >= S8 ? 4 : 2; }
+
+// Element e of eight registers. Floats hold sums of 32 8-bit products exactly, too.
+template <Kind KIND>
+inline Floats decode(Ints registers, int e) {
+  if (KIND == TF32) return Floats(registers & ~0x1fff);
+  if (KIND == BF16) return Floats(e ? registers & ~0xffff : registers << 16);
+  if (KIND == S8) return __builtin_convertvector(registers << (24 - 8 * e) >> 24, Floats);
+  if (KIND == U8S8) return __builtin_convertvector(registers >> 8 * e & 0xff, Floats);
+  using Halves = short __attribute__((vector_size(32)));
+  Halves halves = __builtin_shuffle(
+      Halves(registers), Halves{0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15});
+  Shorts both[2];
+  memcpy(both, &halves, 32);
+  return __builtin_ia32_vcvtph2ps256(both[e]);
+}
+
+// Eight rows of a, or columns of b, by depth. `fetch(lane, half)` is the register that holds that
+// half of the depth.
+template <Kind KIND, class Fetch>
+inline void decode_operand(Floats* by_depth, Fetch fetch) {
+  constexpr int E = per_register(KIND);
+  for (int half = 0; half < 2; ++half)
+    for (int t = 0; t < 4; ++t) {
+      auto row = [&](int g) { return int(fetch(4 * g + t, half)); };
+      Ints registers = {row(0), row(1), row(2), row(3), row(4), row(5), row(6), row(7)};
+      for (int e = 0; e < E; ++e) by_depth[E * (t + 4 * half) + e] = decode<KIND>(registers, e);
+    }
+}
+
+// sum + term, rounded toward zero as tensor cores do.
+inline Floats add_truncating(Floats sum, Floats term) {
+  Floats nearest = sum + term;
+  Ints excess = Ints((nearest - sum) - term) ^ (Ints(nearest) & INT32_MIN);
+  return Floats(Ints(nearest) + ((excess > 0) & (excess < 0x7f800000)));
+}
+
+// Adds one 16 x 8 product to the four accumulators at `offset` in each lane's array.
+template <int DEPTH, bool INTEGER>
+inline void multiply_tile(const Floats (&a)[2][DEPTH], const Floats* b, void* const* sums,
+                          int offset) {
+#pragma GCC unroll 2
+  for (int first = 0; first < 8; first += 4) {
+    Floats rows[4][2] = {};
+#pragma GCC unroll 32
+    for (int k = 0; k < DEPTH; ++k)
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        auto scalar = [&](int half) { return reinterpret_cast<const float*>(&a[half][k]); };
+        rows[i][0] += scalar(0)[first + i] * b[k];
+        rows[i][1] += scalar(1)[first + i] * b[k];
+      }
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) {
+      // Lanes t and t + 2 share a vector.
+      int t = i % 2, lane = 4 * (first + i / 2) + t;
+      Ints pick = Ints{0, 1, 8, 9, 4, 5, 12, 13} + 2 * t;
+      Floats term = __builtin_shuffle(rows[i / 2][0], rows[i / 2][1], pick);
+      float* low = static_cast<float*>(sums[lane]) + offset;
+      float* high = static_cast<float*>(sums[lane + 2]) + offset;
+      Floats sum = __builtin_ia32_vinsertf128_ps256(
+          __builtin_ia32_ps256_ps(__builtin_ia32_loadups(low)), __builtin_ia32_loadups(high), 1);
+      sum = INTEGER ? Floats(Ints(sum) + __builtin_convertvector(term, Ints))
+                    : add_truncating(sum, term);
+      __builtin_ia32_storeups(low, __builtin_ia32_ps_ps256(sum));
+      __builtin_ia32_storeups(high, __builtin_ia32_vextractf128_ps256(sum, 1));
+    }
+  }
+}
+
+constexpr int MAX_TILES = 32;
+
+template <Kind KIND>
+static void multiply_warp_tile(Warp& warp, u32 lanes) {
+  require_lanes(warp, lanes, FULL_WARP);
+  constexpr int DEPTH = 8 * per_register(KIND);
+  int rows = warp.lanes[0]->variant >> 8, columns = warp.lanes[0]->variant & 255;
+  void* sums[32];
+  const u32 *a_registers[32], *b_registers[32];
+  for (int lane = 0; lane < 32; ++lane) {
+    sums[lane] = warp.lanes[lane]->out;
+    a_registers[lane] = static_cast<const u32*>(warp.lanes[lane]->a);
+    b_registers[lane] = static_cast<const u32*>(warp.lanes[lane]->b);
+  }
+  Floats a[2][DEPTH], b[MAX_TILES][DEPTH];
+  for (int j = 0; j < columns; ++j)
+    decode_operand<KIND == U8S8 ? S8 : KIND>(
+        b[j], [&](int lane, int half) { return b_registers[lane][2 * j + half]; });
+  for (int i = 0; i < rows; ++i) {
+    for (int r = 0; r < 2; ++r)
+      decode_operand<KIND>(
+          a[r], [&](int lane, int half) { return a_registers[lane][4 * i + 2 * half + r]; });
+    for (int j = 0; j < columns; ++j)
+      multiply_tile<DEPTH, KIND >= S8>(a, b[j], sums, 4 * (i * columns + j));
+  }
+}
+
+void emu_mma(int kind, void* d, const void* a, const void* b, int rows, int columns) {
+  static constexpr Collective multiply[] = {
+      multiply_warp_tile<F16>, multiply_warp_tile<BF16>, multiply_warp_tile<TF32>,
+      multiply_warp_tile<S8>, multiply_warp_tile<U8S8>};
+  if (columns > MAX_TILES) fault("a warp tile is %d tiles wide, over %d", columns, MAX_TILES);
+  Thread& thread = current();
+  thread.out = d, thread.a = a, thread.b = b;
+  gather(thread, "mma", multiply[kind], rows << 8 | columns);
+}

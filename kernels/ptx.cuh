@@ -1,0 +1,130 @@
+// What generated kernels include. Everything here works from sm_75 on, and on the emulator.
+//
+// A kernel is `extern "C" __global__ void NAME(const Args* args)`, with a one-dimensional grid and
+// block, and dynamic shared memory only. A `u32` address is an address in shared memory.
+#pragma once
+
+#include "types.cuh"
+#include "mma.cuh"
+
+// ---- Addresses
+
+// Tells the compiler that a pointer read from the record is global: LDG and STG, not LD and ST.
+template <class T>
+INLINE T* as_global(T* pointer) {
+  ON_GPU(__builtin_assume(__isGlobal(pointer)));
+  return pointer;
+}
+
+// The start of the block's shared memory, aligned to 1024 bytes.
+template <class T = u8>
+INLINE T* shared_memory() {
+  ON_GPU(extern __shared__ __align__(1024) u8 dynamic_shared[]);
+  ON_HOST(void* dynamic_shared = emu_shared_memory());
+  return reinterpret_cast<T*>(dynamic_shared);
+}
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+template <class T>
+INLINE T* shared_pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
+
+// ---- Asynchronous copies from global to shared memory
+
+// Copies BYTES bytes, with both addresses aligned to that. If not `valid`, it writes zeros and
+// reads nothing. Before sm_80 the copy is immediate.
+template <int BYTES = 16>
+INLINE void cp_async(u32 to, const void* from, bool valid = true) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
+#if __CUDA_ARCH__ < 800
+  Vec<u32, BYTES / 4> words = {};
+  if (valid) words = load_vec<BYTES / 4>(static_cast<const u32*>(from));
+  store_vec(shared_pointer<u32>(to), words);
+#elif defined(__CUDACC__)
+  if constexpr (BYTES == 16)  // Only this size can bypass the L1 cache.
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(to), "l"(from), "n"(BYTES), "r"(valid ? BYTES : 0) : "memory");
+#else
+  emu_cp_async(to, from, BYTES, valid);
+#endif
+}
+
+// Closes a group of this thread's copies, which may be empty.
+INLINE void cp_async_commit() {
+#if __CUDA_ARCH__ >= 800
+  ON_GPU(asm volatile("cp.async.commit_group;" ::: "memory"));
+  ON_HOST(emu_cp_async_commit());
+#endif
+}
+
+// Waits for all but this thread's newest PENDING groups. Other threads then need a barrier.
+template <int PENDING>
+INLINE void cp_async_wait() {
+#if __CUDA_ARCH__ >= 800
+  ON_GPU(asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"));
+  ON_HOST(emu_cp_async_wait(PENDING));
+#endif
+}
+
+// ---- Exchange within a warp. Every lane that has not returned takes part.
+
+template <class T>
+INLINE T shuffle_xor(T value, int lane_bits) { return __shfl_xor_sync(~0u, value, lane_bits); }
+
+template <class T>
+INLINE T shuffle(T value, int from_lane) { return __shfl_sync(~0u, value, from_lane); }
+
+// ---- Exchange between blocks
+
+// Adds one to a counter and returns what it held. Writes ordered before this call are visible
+// after any later call, so the block that draws the last ticket may read the others' results.
+// The counter starts at zero, and that block sets it back to zero.
+INLINE u32 take_ticket(u32* counter) {
+  u32 ticket;
+  ON_GPU(asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+                      : "=r"(ticket) : "l"(counter) : "memory"));
+  ON_HOST(ticket = emu_take_ticket(counter));
+  return ticket;
+}
+
+// ---- Arithmetic
+
+// 2^x and 1/x to about two units in the last place. Subnormal operands and results become zero.
+INLINE float ex2_approx(float x) {
+  float y;
+  ON_GPU(asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)));
+  ON_HOST(y = emu_flush(exp2f(x)));
+  return y;
+}
+
+INLINE float rcp_approx(float x) {
+  float y;
+  ON_GPU(asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)));
+  ON_HOST(y = emu_flush(1.0f / emu_flush(x)));
+  return y;
+}
+
+// NaN if either operand is, unlike fmaxf and fminf.
+INLINE double max_nan(double a, double b) { return a > b || a != a ? a : b; }
+INLINE double min_nan(double a, double b) { return a < b || a != a ? a : b; }
+
+INLINE float max_nan(float a, float b) {
+#if defined(__CUDACC__) && __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+INLINE float min_nan(float a, float b) {
+#if defined(__CUDACC__) && __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}

@@ -1,0 +1,26 @@
+"""Disassembly of cubins, for tests of which instructions a kernel uses."""
+
+import os
+import re
+import subprocess
+import tempfile
+from importlib.metadata import files
+
+
+def _tool(name):
+    return next(path for path in files(f"nvidia-cuda-{name}") if path.name == name).locate()
+
+
+def sass(cubin):
+    """The text of `cuobjdump -sass`."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        environment = {**os.environ, "NVDISASM_PATH": str(_tool("nvdisasm").parent)}
+        command = [_tool("cuobjdump"), "-sass", file.name]
+        return subprocess.check_output(command, env=environment, text=True)
+
+
+def opcodes(cubin):
+    """Each instruction's name with its modifiers, such as "HMMA.16816.F32", in order."""
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", sass(cubin))
