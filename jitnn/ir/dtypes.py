@@ -1,0 +1,60 @@
+"""Element types. They are NumPy's, with bfloat16 from ml_dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+DType = np.dtype[Any]
+Array = NDArray[Any]
+Number = bool | int | float
+
+BOOL: DType = np.dtype(np.bool_)
+I8: DType = np.dtype(np.int8)
+I16: DType = np.dtype(np.int16)
+I32: DType = np.dtype(np.int32)
+I64: DType = np.dtype(np.int64)
+U8: DType = np.dtype(np.uint8)
+U16: DType = np.dtype(np.uint16)
+U32: DType = np.dtype(np.uint32)
+U64: DType = np.dtype(np.uint64)
+F16: DType = np.dtype(np.float16)
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+F32: DType = np.dtype(np.float32)
+F64: DType = np.dtype(np.float64)
+
+SIGNED = frozenset({I8, I16, I32, I64})
+UNSIGNED = frozenset({U8, U16, U32, U64})
+INTEGERS = SIGNED | UNSIGNED
+HALVES = frozenset({F16, BF16})
+FLOATS = HALVES | {F32, F64}
+NUMBERS = INTEGERS | FLOATS
+ALL = NUMBERS | {BOOL}
+
+
+def compute_type(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is done in: 16-bit floats are for storage only."""
+    return F32 if dtype in HALVES else dtype
+
+
+def covers(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` survives a cast to `wide`."""
+    if wide == narrow or narrow == BOOL:
+        return True
+    if narrow in FLOATS:
+        return wide in FLOATS and wide.itemsize > narrow.itemsize
+    if wide in FLOATS:
+        return bool(ml_dtypes.finfo(wide).nmant + 1 >= 8 * narrow.itemsize)
+    return wide in INTEGERS and bool(np.can_cast(narrow, wide))
+
+
+def value_range(dtype: DType) -> tuple[Number, Number]:
+    """The least and greatest values, which for floats are infinite."""
+    if dtype in FLOATS:
+        return -np.inf, np.inf
+    if dtype == BOOL:
+        return False, True
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)

@@ -1,0 +1,220 @@
+"""Loop kernels: what lowering hands to the code generators.
+
+A kernel says what to compute and nothing of tiles or threads. It names no tensor, so repeated
+layers give equal kernels and share their code. Every extent is at least 1, and its expressions
+may be evaluated only where all variables are within their extents.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from jitnn.ir import sizes
+from jitnn.ir.dtypes import F32, DType
+from jitnn.ir.index import Index, Size, Symbol, Var, product
+from jitnn.ir.scalar import Buffer, Checked, Hole, Scalar
+from jitnn.ir.terms import Term, walk
+
+ACCUMULATOR = Hole("acc", F32)
+"""The sum of products in a matrix or attention kernel."""
+
+
+@dataclass(eq=False)
+class Store(Term):
+    """`buffer[offset] = value`, of the buffer's own type."""
+
+    buffer: Buffer
+    offset: Index
+    value: Scalar
+
+
+class Kernel(Term):
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return walk(self.fields)
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """By position, which counts from 0 with no gaps."""
+        return sorted((t for t in self.terms if isinstance(t, Buffer)), key=lambda b: b.position)
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        stored = [t.buffer for t in self.terms if isinstance(t, Store)]
+        return frozenset(stored + [t.fault for t in self.terms if isinstance(t, Checked)])
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        return sorted((t for t in self.terms if isinstance(t, Symbol)), key=lambda s: s.number)
+
+    @property
+    def domains(self) -> list[tuple[Var, ...]]:
+        """The sets of variables that an emitter may count through with one integer."""
+        return []
+
+    def fits_int32(self) -> bool:
+        """Whether 32-bit index arithmetic is enough, with room for tiles to overhang. It guards."""
+        counts = [buffer.size for buffer in self.buffers]
+        counts += [term.extent for term in self.terms if isinstance(term, Var)]
+        counts += [product(var.extent for var in domain) for domain in self.domains]
+        return all(sizes.at_most(count, 1 << 30) for count in counts)
+
+
+@dataclass(eq=False)
+class MapKernel(Kernel):
+    """Do the stores at each point of `axes`, in any order. With no axes there is one point.
+
+    The last axis is the one to vectorise. The values may hold `Reduce`s, which each point runs
+    through by itself: pooling, depthwise convolution, short sums.
+    """
+
+    axes: tuple[Var, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def domains(self) -> list[tuple[Var, ...]]:
+        return [self.axes]
+
+
+@dataclass(eq=False)
+class RowKernel(Kernel):
+    """Reductions along rows, and what follows them: sums, softmax, norms.
+
+    Each point of `outer` (maybe empty) is a row, which runs over `inner` (never empty). Every
+    `Reduce` here has `inner` as its axes and depends only on `outer`, and later ones may use
+    earlier ones. `row_stores` are done once for a row, and `stores` at each of its points; either
+    may be empty. Memory may be contiguous along the last inner axis or along the last outer one.
+    """
+
+    outer: tuple[Var, ...]
+    inner: tuple[Var, ...]
+    row_stores: tuple[Store, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def domains(self) -> list[tuple[Var, ...]]:
+        return [self.outer, self.inner]
+
+
+@dataclass(eq=False)
+class SerialKernel(Kernel):
+    """For scans and scatters. Points of `lanes` (maybe empty) touch disjoint memory.
+
+    Each goes through `steps` in row-major order. A step evaluates all its values and offsets, and
+    then stores. Its loads may read the stored buffers, and see what earlier steps wrote.
+    """
+
+    lanes: tuple[Var, ...]
+    steps: tuple[Var, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def domains(self) -> list[tuple[Var, ...]]:
+        return [self.lanes, self.steps]
+
+
+class WeightLayout(NamedTuple):
+    """A constant right operand is stored as [batch][column // panel][depth][column % panel].
+
+    Columns are padded with zeros to a multiple of `panel`, and depth to one of `depth_multiple`.
+    """
+
+    panel: int
+    depth_multiple: int
+
+
+@dataclass(eq=False)
+class MatmulKernel(Kernel):
+    """`ACCUMULATOR = sum over depth of left * right`, then the stores: matmul and convolution.
+
+    `left` depends on (batch, row, depth), `right` on (batch, depth, column), and the stores on
+    (batch, row, column). Both operands are float32, float16 or bfloat16, and hold no `Reduce`.
+    An operand is often one `Load`, with `when` for a convolution's padding, but may be any
+    expression. Indices often divide: a convolution's row is (image, y, x), flattened.
+    """
+
+    batch: Var
+    row: Var
+    column: Var
+    depth: Var
+    left: Scalar
+    right: Scalar
+    stores: tuple[Store, ...]
+    channels: Size
+    """Depth is (tap, channel), flattened: a convolution's input channels, else the whole depth."""
+    packed: bool
+    """Whether `right` is a `Load` of a constant in the generator's `weight_layout`."""
+    tf32: bool
+    """Whether float32 operands may be rounded to TF32. If not, they keep their full accuracy."""
+
+    @property
+    def domains(self) -> list[tuple[Var, ...]]:
+        return [(self.batch, self.row, self.column)]
+
+
+@dataclass(eq=False)
+class AttentionKernel(Kernel):
+    """`softmax over key of score`, times `values`, with no score matrix in memory.
+
+    `queries` depends on (batch, row, depth), `keys` on (batch, key, depth) and `values` on (batch,
+    key, channel); batch includes the heads. They are typed and formed as a matmul's operands.
+    `score` is a float32 over (batch, row, key) in which `ACCUMULATOR` is the query-key product;
+    it may be -inf, or near the lowest float, where a masked row must still average its values.
+    In the stores, over (batch, row, channel), `ACCUMULATOR` is the result. Depth and channel have
+    static extents of at most `MAX_HEAD_SIZE`.
+    """
+
+    batch: Var
+    row: Var
+    key: Var
+    depth: Var
+    channel: Var
+    queries: Scalar
+    keys: Scalar
+    values: Scalar
+    score: Scalar
+    stores: tuple[Store, ...]
+    zero_nan_rows: bool
+    """A row whose softmax is NaN (all -inf, or any +inf or NaN) weighs each value by 0 instead."""
+    tf32: bool
+
+    @property
+    def domains(self) -> list[tuple[Var, ...]]:
+        return [(self.batch, self.row, self.channel)]
+
+
+MAX_HEAD_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Program:
+    """A generated kernel, and how to launch it.
+
+    Its record holds the addresses of the kernel's `buffers`, then the values of `sizes`. On a GPU
+    it must be right for any number of blocks, of which `blocks` is the most useful, so that one
+    captured graph serves many shapes. On the CPU it gets exactly `blocks` tasks.
+    """
+
+    name: str
+    source: str
+    sizes: tuple[Size, ...]
+    blocks: Size
+    threads: int = 1
+    shared_bytes: Size = 0
+    """Static on a GPU. On the CPU it is each thread's scratch memory, and may be dynamic."""
+    workspace_bytes: Size = 0
+    """If not 0, the record ends with the address of this much uninitialised device memory."""
+    counters: int = 0
+    """If not 0, one more word follows: the address of this many int32 zeros, to be left zero."""
+
+
+class Generator(Protocol):
+    """A back end. It decides on sizes through `jitnn.ir.sizes`, by a few fixed ranges."""
+
+    def weight_layout(self, dtype: DType, columns: int, depth: int) -> WeightLayout: ...
+
+    def generate(self, kernel: Kernel, name: str) -> Program: ...

@@ -1,0 +1,111 @@
+"""The base of index and scalar expressions: immutable, and interned so that equal means `is`."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Term] = weakref.WeakValueDictionary()
+_INTERNING = threading.RLock()
+
+
+class _Interning(type):
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        term = _INTERNED.get(key)
+        if term is None:
+            fresh = super().__call__(*fields)
+            fresh._describe(fields)
+            with _INTERNING:
+                term = _INTERNED.setdefault(key, fresh)
+        return term
+
+
+class Term(metaclass=_Interning):
+    """Subclasses are dataclasses with `eq=False`, built with positional arguments."""
+
+    fields: tuple[Any, ...]
+    children: tuple[Term, ...]
+    free: frozenset[Any]
+    """The loop variables that the value depends on."""
+
+    def _describe(self, fields: tuple[Any, ...]) -> None:
+        self.fields = fields
+        self.children = tuple(terms_in(fields))
+        self.free = self._free_variables()
+
+    def _free_variables(self) -> frozenset[Any]:
+        return frozenset().union(*[child.free for child in self.children])
+
+    def rebuilt(self, *fields: Any) -> Any:
+        """The same kind of term over other fields, simplified."""
+        return type(self)(*fields)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the structure, equal in every process."""
+        fields = map_terms(self.fields, lambda child: child.digest)
+        return hashlib.sha1(repr((type(self).__name__, fields)).encode()).hexdigest()
+
+
+def terms_in(fields: Iterable[Any]) -> Iterator[Term]:
+    """The terms directly inside nested tuples."""
+    for field in fields:
+        if isinstance(field, Term):
+            yield field
+        elif isinstance(field, tuple):
+            yield from terms_in(field)
+
+
+def map_terms(field: Any, change: Callable[[Term], Any]) -> Any:
+    if isinstance(field, Term):
+        return change(field)
+    if isinstance(field, tuple):
+        return tuple([map_terms(item, change) for item in field])
+    return field
+
+
+def walk(roots: Iterable[Any], enter: Callable[[Term], bool] = lambda _: True) -> list[Term]:
+    """Each term under `roots` once, operands first. Those that fail `enter` count as leaves."""
+    order: list[Term] = []
+    seen: set[Term] = set()
+    stack: list[tuple[Term | None, Iterator[Term]]] = [(None, terms_in(roots))]
+    while stack:
+        parent, pending = stack[-1]
+        for term in pending:
+            if term not in seen:
+                seen.add(term)
+                stack.append((term, iter(term.children if enter(term) else ())))
+                break
+        else:
+            stack.pop()
+            if parent is not None:
+                order.append(parent)
+    return order
+
+
+def substitute(root: T, replacements: Mapping[Any, Any]) -> T:
+    """`root` (a term, an int or nested tuples of them) with terms replaced, then simplified.
+
+    A reduction that binds a replaced variable must itself be replaced, or depend on none of them.
+    """
+    variables = frozenset(term for term in replacements if term in term.free)
+    only_variables = len(variables) == len(replacements)
+
+    def may_change(term: Term) -> bool:
+        if term in replacements:
+            return False
+        return not (only_variables and variables.isdisjoint(term.free))
+
+    changed = dict(replacements)
+    for term in walk([root], may_change):
+        if may_change(term) and any(child in changed for child in term.children):
+            changed[term] = term.rebuilt(*map_terms(term.fields, lambda t: changed.get(t, t)))
+    result: T = map_terms(root, lambda term: changed.get(term, term))
+    return result
