@@ -7,7 +7,7 @@ functions and operators here, which simplify, and not with the classes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -229,6 +229,12 @@ class Reduce(Scalar):
     def _free_variables(self) -> frozenset[Any]:
         return self.body.free - set(self.axes)
 
+    def rebuilt(self, *fields: Any) -> Scalar:
+        function, axes, body = fields
+        if axes != self.axes:
+            axes = tuple(sorted(free_variables(axes), key=lambda var: var.name))
+        return Reduce(function, axes, body)
+
     @property
     def identity(self) -> Const:
         return identity(self.function, self.dtype)
@@ -333,3 +339,18 @@ def reduction_axes(extents: Sequence[Size], outside: Iterable[Any]) -> tuple[Var
     taken = {var.name.partition("_")[0] for var in free_variables(outside)}
     prefix = next(name for level in range(len(taken) + 1) if (name := f"r{level}") not in taken)
     return tuple(Var(f"{prefix}_{axis}", extent) for axis, extent in enumerate(extents))
+
+
+def reduce_over(
+    function: str,
+    extents: Sequence[Size],
+    outside: Iterable[Any],
+    body: Callable[[tuple[Index, ...]], Scalar],
+) -> Scalar:
+    """Combine `body(point)` over all points within `extents`."""
+    axes = reduction_axes(extents, outside)
+    element = body(tuple(var if var.extent not in (0, 1) else 0 for var in axes))
+    if 0 in extents:
+        return identity(function, element.dtype)
+    loops = tuple(var for var in axes if var.extent != 1)
+    return Reduce(function, loops, element) if loops else element

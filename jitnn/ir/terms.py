@@ -71,17 +71,17 @@ def map_terms(field: Any, change: Callable[[Term], Any]) -> Any:
     return field
 
 
-def walk(roots: Iterable[Any], enter: Callable[[Term], bool] = lambda _: True) -> list[Term]:
-    """Each term under `roots` once, operands first. Those that fail `enter` count as leaves."""
-    order: list[Term] = []
-    seen: set[Term] = set()
-    stack: list[tuple[Term | None, Iterator[Term]]] = [(None, terms_in(roots))]
+def post_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
+    """Each node of an acyclic graph once, after its children. Depth is no limit."""
+    order: list[T] = []
+    seen: set[T] = set()
+    stack: list[tuple[T | None, Iterator[T]]] = [(None, iter(roots))]
     while stack:
         parent, pending = stack[-1]
-        for term in pending:
-            if term not in seen:
-                seen.add(term)
-                stack.append((term, iter(term.children if enter(term) else ())))
+        for node in pending:
+            if node not in seen:
+                seen.add(node)
+                stack.append((node, iter(children(node))))
                 break
         else:
             stack.pop()
@@ -90,13 +90,19 @@ def walk(roots: Iterable[Any], enter: Callable[[Term], bool] = lambda _: True) -
     return order
 
 
-def substitute(root: T, replacements: Mapping[Any, Any]) -> T:
+def walk(roots: Iterable[Any], enter: Callable[[Term], bool] = lambda _: True) -> list[Term]:
+    """Each term under `roots` once, operands first. Those that fail `enter` count as leaves."""
+    return post_order(terms_in(roots), lambda term: term.children if enter(term) else ())
+
+
+def substitute(root: T, replacements: Mapping[Any, Any], *, bound: bool = False) -> T:
     """`root` (a term, an int or nested tuples of them) with terms replaced, then simplified.
 
     A reduction that binds a replaced variable must itself be replaced, or depend on none of them.
+    With `bound`, reductions change their own variables too.
     """
     variables = frozenset(term for term in replacements if term in term.free)
-    only_variables = len(variables) == len(replacements)
+    only_variables = not bound and len(variables) == len(replacements)
 
     def may_change(term: Term) -> bool:
         if term in replacements:

@@ -1,0 +1,35 @@
+"""What a front end gives the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from jitnn.ir.dtypes import DType
+from jitnn.ops import Tensor
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output of a model."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...] | None
+    """A dynamic size is a string, and None means that even the rank is open."""
+
+    def __str__(self) -> str:
+        shape = "..." if self.shape is None else ", ".join(map(str, self.shape))
+        return f"{self.name}: {self.dtype}[{shape}]"
+
+
+class Model(Protocol):
+    inputs: Sequence[TensorSpec]
+    optional_inputs: Sequence[TensorSpec]
+    """Inputs with a default, which a call may override by name."""
+    outputs: Sequence[TensorSpec]
+
+    def trace(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        """Apply the model's ops, once for each plan, and return its outputs in order."""
+        ...

@@ -1,0 +1,132 @@
+"""Attention as one op, so that its score matrix need never be stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jitnn.ir import scalar as sc
+from jitnn.ir import sizes
+from jitnn.ir.dtypes import BOOL, F32, FLOATS, HALVES, DType, compute_type
+from jitnn.ir.errors import ShapeError
+from jitnn.ir.graph import Op, Operand, Point, TensorType, Value
+from jitnn.ir.kernel import ACCUMULATOR, MAX_HEAD_SIZE
+from jitnn.ir.terms import substitute
+from jitnn.ops import elementwise as ew
+from jitnn.ops.builder import apply, as_tensor, op
+from jitnn.ops.creation import arange
+from jitnn.ops.products import matmul
+from jitnn.ops.reductions import softmax
+from jitnn.ops.rules import aligned_shape, broadcast_shape, common_type
+from jitnn.ops.tensor import Tensor, TensorLike
+from jitnn.ops.views import broadcast_to, reshape
+
+
+def score_input(position: int, dtype: DType) -> sc.Hole:
+    """Stands in a score formula for the input that follows the values by `position`."""
+    return sc.Hole(f"score{position}", compute_type(dtype))
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """`softmax(score(queries @ keys.mT)) @ values`.
+
+    Queries, keys and values share their batch axes. Any further inputs, such as masks and biases,
+    broadcast to the scores.
+    """
+
+    costly: ClassVar[bool] = True
+
+    dtype: DType
+    score: sc.Scalar
+    """A float32 formula of `ACCUMULATOR`, the query-key product, and of `score_input`s."""
+    zero_nan_rows: bool
+
+    def result(self, inputs: Sequence[Value]) -> TensorType:
+        return TensorType(self.dtype, (*inputs[0].shape[:-1], inputs[2].shape[-1]))
+
+    def score_at(self, point: Point, inputs: Sequence[Operand]) -> sc.Scalar:
+        extras = {score_input(i, x.dtype): x.broadcast_to(point) for i, x in enumerate(inputs[3:])}
+        return substitute(self.score, extras)
+
+    def element(self, out: Point, inputs: Sequence[Operand]) -> sc.Scalar:
+        queries, keys, values = inputs[:3]
+        batch, row, length = out[:-2], out[:-1], keys.shape[-2:-1]
+
+        def score(key: Point) -> sc.Scalar:
+            def term(depth: Point) -> sc.Scalar:
+                return queries.at(row + depth) * keys.at(batch + key + depth)
+
+            dot = sc.reduce_over("add", keys.shape[-1:], row + key, term)
+            return substitute(self.score_at(row + key, inputs), {ACCUMULATOR: dot})
+
+        peak = sc.reduce_over("max", length, row, score)
+        total = sc.reduce_over("add", length, row, lambda key: sc.call("exp", score(key) - peak))
+
+        def weighted(key: Point) -> sc.Scalar:
+            weight = sc.call("exp", score(key) - peak) / total
+            if self.zero_nan_rows:
+                weight = sc.select(sc.call("ne", weight, weight), 0, weight)
+            return weight * values.at(batch + key + out[-1:])
+
+        return sc.reduce_over("add", length, out, weighted)
+
+
+def fits_one_kernel(keys: Value, values: Value) -> bool:
+    heads = (keys.shape[-1], values.shape[-1])
+    return (
+        keys.dtype in HALVES | {F32}
+        and keys.shape[-2] != 0
+        and all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in heads)
+    )
+
+
+@op
+def attention(
+    queries: TensorLike,
+    keys: TensorLike,
+    values: TensorLike,
+    mask: TensorLike | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Tensor:
+    """Over [..., length, head size]. The scale defaults to 1 / sqrt(head size).
+
+    A bool mask is true where a key may be seen, and a float mask is added to the scores. With
+    `causal`, query i sees keys 0 to i. A query that may see no key gives zeros.
+    """
+    q, k, v = as_tensor(queries), as_tensor(keys), as_tensor(values)
+    dtype = common_type([q, k, v], FLOATS)
+    if min(q.ndim, k.ndim, v.ndim) < 2 or not sizes.same_shape(
+        (q.shape[-1], k.shape[-2]), (k.shape[-1], v.shape[-2])
+    ):
+        rule = "keys need the queries' head size and the values' length"
+        raise ShapeError(f"{rule}, unlike queries {q!r}, keys {k!r} and values {v!r}")
+    batch = broadcast_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    q, k, v = (broadcast_to(x, batch + x.shape[-2:]) for x in (q, k, v))
+    scale = 1 / math.sqrt(max(sizes.fixed(q.shape[-1]), 1)) if scale is None else scale
+    shape = (*q.shape[:-1], k.shape[-2])
+    masks = [] if mask is None else [as_tensor(mask)]
+    if causal:
+        masks.append(arange(shape[-1]) <= reshape(arange(shape[-2]), (-1, 1)))
+    for x in masks:
+        common_type([x], FLOATS | {BOOL})
+        broadcast_to(x, shape)
+    if not fits_one_kernel(k, v):
+        scores = matmul(q, k.mT, dtype=compute_type(dtype)) * scale
+        for x in masks:
+            hidden = x.dtype == BOOL
+            scores = ew.where(x, scores, -math.inf) if hidden else scores + x.astype(scores.dtype)
+        weights = softmax(scores)
+        weights = ew.where(ew.isnan(weights), 0, weights) if masks else weights
+        return matmul(weights.astype(dtype), v)
+    score = ACCUMULATOR * scale
+    for position, x in enumerate(masks):
+        entry = score_input(position, x.dtype)
+        hidden = x.dtype == BOOL
+        score = sc.select(entry, score, -math.inf) if hidden else score + sc.cast(entry, F32)
+    aligned = [reshape(x, aligned_shape(x.shape, shape)) for x in masks]
+    return apply(Attention(dtype, score, bool(masks)), q, k, v, *aligned)

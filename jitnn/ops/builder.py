@@ -1,0 +1,286 @@
+"""Builds the graph: validates each op as it is applied, shares repeats and folds constants."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from jitnn.ir import dtypes, sizes
+from jitnn.ir.dtypes import F32, I64, Array, DType
+from jitnn.ir.errors import JitnnError, ShapeError, UnsupportedError
+from jitnn.ir.evaluate import evaluate
+from jitnn.ir.graph import Op, Origin, TensorType, topological
+from jitnn.ir.index import Expr, Size
+from jitnn.ir.terms import walk
+from jitnn.ops.leaves import Constant, Empty, Input, Sizes
+from jitnn.ops.tensor import Tensor, TensorLike
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+SMALL = 256
+"""Constants of up to this many elements are folded at once, larger ones when first needed."""
+MAX_FOLDED_GROWTH = 1 << 20
+"""Folding may make a constant this large, or as large as its inputs. Kernels compute the rest."""
+MAX_ELEMENTS = 1 << 48
+MAX_RANK = 32
+
+DataReader = Callable[[Tensor, bool], Array]
+"""Gives the contents of a tensor that depends on the call's data; if asked, as sizes."""
+
+
+class Graph:
+    """The values made while tracing one plan."""
+
+    def __init__(self, read_data: DataReader) -> None:
+        self.read_data = read_data
+        self.origins: tuple[Origin, ...] = ()
+        """What new values are attributed to."""
+        self.live_values: Callable[[], Sequence[Tensor]] = tuple
+        """The front end's values that are still to be used, which a cut in the plan keeps."""
+        self._values: dict[tuple[Any, ...], Tensor] = {}
+        self._serials = itertools.count()
+
+    @contextmanager
+    def active(self) -> Iterator[Graph]:
+        token = _GRAPH.set(self)
+        try:
+            yield self
+        finally:
+            _GRAPH.reset(token)
+
+    def next_serial(self) -> int:
+        return next(self._serials)
+
+    def apply(self, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
+        key = (op, *[x.serial for x in inputs])
+        if key not in self._values:
+            self._values[key] = self._make(op, inputs)
+        return self._values[key]
+
+    def _make(self, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
+        result = _checked(op.result(inputs))
+        if 0 in result.shape and not isinstance(op, Empty):
+            return self.apply(Empty(result), ())
+        value = Tensor(op, inputs, result, self.next_serial())
+        value.origins = self.origins
+        if isinstance(op, Constant):
+            value.fingerprint = op.fingerprint
+            return value
+        count = value.size
+        if not isinstance(count, int) or isinstance(op, Input | Sizes) or _uses_sizes(op):
+            return value
+        if count <= SMALL and not isinstance(op, Empty):
+            folded = _fold_small(value)
+            if folded is not None:
+                return folded
+        if all(x.is_constant for x in inputs) and not op.costly:
+            read = sum(cast(int, x.size) for x in inputs)
+            if count <= max(MAX_FOLDED_GROWTH, read):
+                value.fingerprint = _digest(repr((op, [x.fingerprint for x in inputs])).encode())
+        return value
+
+
+_GRAPH: ContextVar[Graph] = ContextVar("jitnn graph")
+
+
+def current_graph() -> Graph:
+    graph = _GRAPH.get(None)
+    if graph is None:
+        raise JitnnError("jitnn.ops work only in a function given to jitnn.jit or jitnn.compile")
+    return graph
+
+
+def apply(op: Op, *inputs: Tensor) -> Tensor:
+    return current_graph().apply(op, inputs)
+
+
+def _checked(result: TensorType) -> TensorType:
+    shape = tuple(sizes.dimension(size) for size in result.shape)
+    now = [sizes.current(size) for size in shape]
+    if min(now, default=0) < 0:
+        raise ShapeError(f"sizes must not be negative, but the result's shape would be {now}")
+    if math.prod(max(size, 1) for size in now) > MAX_ELEMENTS or len(now) > MAX_RANK:
+        limits = f"at most 2^48 elements and {MAX_RANK} axes"
+        raise ShapeError(f"a tensor has {limits}, but the result's shape would be {now}")
+    return TensorType(result.dtype, shape)
+
+
+def _uses_sizes(op: Op) -> bool:
+    return any(isinstance(term, Expr) for term in walk(vars(op).values()))
+
+
+def _digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _fold_small(value: Tensor) -> Tensor | None:
+    if not all(isinstance(x.op, Constant | Sizes | Empty) for x in value.inputs):
+        return None
+    if not any(isinstance(x.op, Sizes) for x in value.inputs):
+        cheap = all(x.is_constant and cast(int, x.size) <= MAX_FOLDED_GROWTH for x in value.inputs)
+        return constant(evaluate(value, [known(x) for x in value.inputs])) if cheap else None
+    if not all(isinstance(x.size, int) and x.size <= SMALL for x in value.inputs):
+        return None
+    folded = value.op.fold([_entries(x) for x in value.inputs], cast(Any, value.shape))
+    return None if folded is None else from_sizes(folded, value.dtype)
+
+
+def _entries(x: Tensor) -> Array:
+    if isinstance(x.op, Sizes):
+        return np.array(x.op.entries, object).reshape(cast(Any, x.shape))
+    return known(x).astype(object) if x.dtype in dtypes.INTEGERS else known(x)
+
+
+# Making tensors
+
+
+def supported(dtype: Any) -> DType:
+    try:
+        result: DType = np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        raise ShapeError(f"{dtype!r} is not a data type") from None
+    if result not in dtypes.ALL:
+        raise UnsupportedError(f"tensors of type {result} are not supported")
+    return result
+
+
+def constant(array: Any, dtype: Any = None, *, key: str | None = None) -> Tensor:
+    """A tensor with fixed contents, copied from `array`.
+
+    A front end passes `key` for an array that never changes, to spare copying and hashing it. The
+    key must stand for the same contents in every plan of an engine.
+    """
+    array = np.asarray(array, dtype)
+    kind = TensorType(supported(array.dtype), array.shape)
+    if key is None or array.size <= SMALL:
+        array = np.array(array, kind.dtype, order="C")
+        key = _digest(array.reshape(-1).view(np.uint8).data)
+    return apply(Constant(kind, _digest(repr((kind, key)).encode()), array))
+
+
+def from_sizes(entries: Any, dtype: DType = I64) -> Tensor:
+    """An integer tensor from nested sizes, such as a shape."""
+    array = np.array(entries, object)
+    if any(isinstance(entry, Expr) for entry in array.flat):
+        flat = tuple(entry if isinstance(entry, Expr) else int(entry) for entry in array.flat)
+        return apply(Sizes(TensorType(dtype, array.shape), flat))
+    wrapped = [int(entry) % (1 << 64) for entry in array.flat]
+    return constant(np.array(wrapped, np.uint64).astype(dtype).reshape(array.shape))
+
+
+def as_tensor(x: TensorLike | Sequence[Any], like: DType | None = None) -> Tensor:
+    """Numbers take the type `like`; without it, floats are float32 and integers int64."""
+    if isinstance(x, Tensor):
+        return x
+    if isinstance(x, Expr):
+        from jitnn.ops.elementwise import cast as convert
+
+        return convert(from_sizes(x), I64 if like is None else like)
+    if isinstance(x, np.ndarray):
+        return constant(x)
+    array = np.asarray(x)
+    if array.dtype == object or array.dtype.kind in "USc":
+        raise ShapeError(f"expected a tensor, an array or a number, not {type(x).__name__}")
+    if like is None:
+        return constant(array, F32 if array.dtype == np.float64 else None)
+    with np.errstate(all="ignore"):
+        converted = array.astype(like)
+    if like not in dtypes.FLOATS and not np.array_equal(converted, array):
+        raise ShapeError(f"{x} is not a value of {like}, the other operand's type: cast that first")
+    return constant(converted)
+
+
+# Reading tensors while tracing
+
+
+def _depends_on_data(x: Tensor) -> bool:
+    values = topological([x], lambda value: not value.is_constant)
+    return any(isinstance(value.op, Input) or value.op.costly for value in values)
+
+
+def contents(x: Tensor) -> Array:
+    """Evaluate a tensor that does not depend on the call's data."""
+    if isinstance(x.op, Constant):
+        return x.op.array
+    arrays: dict[Tensor, Array] = {}
+    for value in topological([x]):
+        arrays[value] = evaluate(value, [arrays[operand] for operand in value.inputs])
+    return arrays[x]
+
+
+def known(x: Tensor) -> Array:
+    """The contents in this call. If they could differ in another, the plan is tied to them."""
+    if x.is_constant or not _depends_on_data(x):
+        return contents(x)
+    return current_graph().read_data(x, False)
+
+
+def known_sizes(x: Tensor) -> list[Size]:
+    """The entries of an integer tensor as sizes, which stay dynamic wherever they can."""
+    if x.dtype not in dtypes.INTEGERS:
+        raise ShapeError(f"sizes must be integers, not {x!r}")
+    if isinstance(x.op, Sizes):
+        return list(x.op.entries)
+    if x.is_constant or not _depends_on_data(x):
+        return list(contents(x).reshape(-1).tolist())
+    return list(current_graph().read_data(x, True).reshape(-1).tolist())
+
+
+def uniform_value(x: Tensor) -> Any:
+    """The one number that fills a small constant, else None."""
+    if not isinstance(x.op, Constant) or x.op.array.size > SMALL:
+        return None
+    array = x.op.array
+    first = array.flat[0]
+    return first.item() if array.tobytes() == first.tobytes() * array.size else None
+
+
+# Attributing values and errors to the user's operations
+
+
+@contextmanager
+def source_operation(kind: str, place: str) -> Iterator[None]:
+    """Ops applied inside count as one operation of the user's model, which errors then name."""
+    graph = current_graph()
+    if graph.origins:
+        yield
+        return
+    graph.origins = (Origin(kind, place, graph.next_serial()),)
+    try:
+        yield
+    except JitnnError as error:
+        error.args = (f"{kind} {place}: {error}",)
+        raise
+    finally:
+        graph.origins = ()
+
+
+def _caller() -> str:
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jitnn.ops"):
+        frame = frame.f_back
+    return f"({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
+
+
+def op(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a public op: called from a traced function, it is one source operation."""
+
+    @functools.wraps(function)
+    def traced(*args: P.args, **kwargs: P.kwargs) -> R:
+        if current_graph().origins:
+            return function(*args, **kwargs)
+        with source_operation(function.__name__, _caller()):
+            return function(*args, **kwargs)
+
+    return traced
