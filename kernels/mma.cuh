@@ -36,12 +36,13 @@ enum class Mma { F16, BF16, TF32, S8, U8S8 };
 
 #ifdef __CUDACC__
 #define MMA_16x8(SHAPE_AND_TYPES, C)                                                            \
-  asm("mma.sync.aligned." SHAPE_AND_TYPES                                                       \
+  asm volatile("mma.sync.aligned." SHAPE_AND_TYPES                                              \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
       : C(d[0]), C(d[1]), C(d[2]), C(d[3])                                                      \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 #define MMA_8x8(TYPES)                                                                          \
-  asm("mma.sync.aligned.m8n8k16.row.col.s32." TYPES ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};"      \
+  asm volatile("mma.sync.aligned.m8n8k16.row.col.s32." TYPES ".s32"                             \
+      " {%0, %1}, {%2}, {%3}, {%0, %1};"                                                        \
       : "+r"(d[r % 2 * 2]), "+r"(d[r % 2 * 2 + 1]) : "r"(a[r]), "r"(b[r / 2]))
 
 template <Mma KIND, class Sum>
@@ -56,7 +57,7 @@ INLINE void mma_instruction(Sum* d, const u32* a, const u32* b) {
   if constexpr (KIND == Mma::F16) {
 #pragma unroll
     for (int r = 0; r < 2; ++r)
-      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+      asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
           " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
           : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
           : "r"(a[2 * r]), "r"(a[2 * r + 1]), "r"(b[r]));

@@ -11,6 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jitnn.devices.tensor_map import TensorMap
+from jitnn.ir.errors import DeviceError
 from jitnn.ir.target import Target
 
 ALIGNMENT = 256
@@ -38,6 +40,8 @@ class Launch(NamedTuple):
     shared_bytes: int
     """Dynamic shared memory. On the CPU, scratch memory of the thread that runs the block."""
     record: int
+    dependent: bool = False
+    """From sm_90 on: it may overlap earlier launches until it calls `wait_for_earlier_grid`."""
 
 
 class Stream(ABC):
@@ -109,3 +113,7 @@ class Device(ABC):
 
     @abstractmethod
     def stream(self) -> Stream: ...
+
+    def encode_tensor_map(self, tensor_map: TensorMap) -> bytes:
+        """The 128 bytes that TMA loads take, to be uploaded to a multiple of 64."""
+        raise DeviceError(f"{self.name} has no tensor maps")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
+import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from jitnn.devices.emulator_toolchain import (
     check_host,
     runtime_identity,
 )
+from jitnn.devices.tensor_map import TENSOR_MAP_BYTES, TensorMap
 from jitnn.ir.errors import DeviceError
 from jitnn.ir.target import GpuTarget
 
@@ -120,6 +122,19 @@ class EmulatorDevice(Device):
     def stream(self) -> EmulatorStream:
         return EmulatorStream(self)
 
+    def encode_tensor_map(self, tensor_map: TensorMap) -> bytes:
+        def five(*values: int) -> tuple[int, ...]:
+            return (*values, 0, 0, 0)[:5]
+
+        return struct.pack(
+            "Q2I5Q5Q5H5H",  # `EncodedMap` of hopper.cpp.
+            *(tensor_map.address, len(tensor_map.sizes), tensor_map.swizzle),
+            *five(*tensor_map.sizes),
+            *five(tensor_map.element_bytes, *tensor_map.strides),
+            *five(*tensor_map.box),
+            *five(*tensor_map.all_steps),
+        ).ljust(TENSOR_MAP_BYTES, b"\0")
+
     def _load_runtime(self) -> Library:
         global _runtime
         with _running:
@@ -158,6 +173,8 @@ class EmulatorStream(Stream):
         self._device = device
         self._queue: deque[Callable[[], None] | _Event] = deque()
         self._fault: DeviceError | None = None
+        # The first of the launches that a dependent one may overlap.
+        self._oldest_running: int | None = None
 
     def upload(self, device_address: int, host_address: int, size: int) -> None:
         device = self._device
@@ -190,7 +207,7 @@ class EmulatorStream(Stream):
 
     def capture(self, launches: Sequence[Launch]) -> tuple[Launch, ...]:
         for launch in launches:
-            _check_limits(launch)
+            _check_limits(launch, self._device.target)
         return tuple(launches)
 
     def replay(self, graph: tuple[Launch, ...]) -> None:
@@ -208,20 +225,23 @@ class EmulatorStream(Stream):
         try:
             _await(self.record())
         finally:
-            self._fault = None
+            self._fault = self._oldest_running = None
 
     def _queue_copy(
         self, to: AddressSpace, to_address: int, source: AddressSpace, from_address: int, size: int
     ) -> None:
         def copy() -> None:
             to.view(to_address, size)[:] = source.view(from_address, size)
+            self._oldest_running = None
 
         if size:
             self._queue.append(copy)
 
     def _run(self, launch: Launch) -> None:
         serial = next(_serials)
-        self._device._run(launch, serial, serial)
+        if not launch.dependent or self._oldest_running is None:
+            self._oldest_running = serial
+        self._device._run(launch, serial, self._oldest_running)
 
     def _step(self) -> None:
         """Run the oldest queued work. After a fault, work is dropped until `synchronize`."""
@@ -243,8 +263,10 @@ def _await(event: _Event) -> None:
         raise event.fault
 
 
-def _check_limits(launch: Launch) -> None:
+def _check_limits(launch: Launch, target: GpuTarget) -> None:
     kernel: _Kernel = launch.function
+    if launch.dependent and target.capability < 90:
+        raise DeviceError(f"kernel {kernel.name} is a dependent launch, which {target.arch} lacks")
     for what, value, least, most in (
         ("blocks", launch.blocks, 1, _MAX_BLOCKS),
         ("threads", launch.threads, 1, kernel.max_threads),

@@ -35,14 +35,15 @@ _RUNTIME_FLAGS = (
 )
 _KERNEL_FLAGS = (
     *_COMMON_FLAGS,
-    *("-O1", "-fexpensive-optimizations", "-g1", "-fwrapv", "-nostdlib", "-nostdinc"),
+    *("-O2", "-g1", "-gdwarf-4", "-fwrapv", "-nostdlib", "-nostdinc"),
+    *("-include", "emulator/shim.h"),
     *("-fvisibility=hidden", "-fno-gnu-unique", "-fno-threadsafe-statics"),
+    "-Werror=return-type",
     "-Werror=stack-usage=60000",  # A fiber's frame must fit MAX_FRAME_BYTES.
     # The sanitisers only insert calls, which shim.h sends to the runtime's own checks.
-    "-fsanitize=kernel-address,alignment,bounds-strict",
+    "-fsanitize=thread,alignment,bounds-strict",
     "-fno-sanitize-recover=alignment,bounds,bounds-strict",
-    "--param=asan-instrumentation-with-call-threshold=0",
-    *("--param=asan-stack=0", "--param=asan-globals=0"),
+    "--param=tsan-instrument-func-entry-exit=0",
 )
 _LAUNCH_BOUNDS = re.compile(r"__launch_bounds__\(([^,()]+)[^()]*\)\s*(?:void\s+)?(\w+)\s*\(")
 
@@ -63,8 +64,7 @@ class EmulatorCompiler(Compiler):
             f'\nextern "C" __global__ const int {name}_max_threads = {threads};'
             for threads, name in _LAUNCH_BOUNDS.findall(source)
         )
-        text = f'#include "emulator/shim.h"\n#line 1 "kernel.cu"\n{source}{bounds}\n'
-        return _build(text, self._flags)
+        return _build(source + bounds, self._flags)
 
 
 def runtime_identity() -> str:
@@ -127,9 +127,9 @@ def _identity(flags: Sequence[str], patterns: Sequence[str]) -> str:
 
 def _build(source: str, flags: Sequence[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "library.so")
-        command = ["g++", *flags, f"-I{_KERNELS}", "-x", "c++", "-", "-o", str(output)]
-        result = subprocess.run(command, input=source, capture_output=True, text=True, cwd=folder)
+        Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
+        command = ["g++", *flags, f"-I{_KERNELS}", "-x", "c++", "kernel.cu", "-o", "library.so"]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
         if result.returncode:
             raise DeviceError(f"g++ cannot compile for the emulator:\n{result.stderr}")
-        return output.read_bytes()
+        return Path(folder, "library.so").read_bytes()

@@ -34,7 +34,8 @@ def kernel_headers() -> dict[str, bytes]:
 
 
 def nvrtc_version() -> tuple[int, int]:
-    return _checked(*_nvrtc().nvrtcVersion())
+    major, minor = _checked(*_nvrtc().nvrtcVersion())
+    return major, minor
 
 
 class NvrtcCompiler(Compiler):

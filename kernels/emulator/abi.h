@@ -27,4 +27,18 @@ void emu_cp_async_wait(unsigned pending);
 void emu_ldmatrix(unsigned* registers, unsigned address, int count, bool transpose);
 void emu_mma(int kind, void* d, const void* a, const void* b, int rows, int columns);
 
+void emu_wait_for_earlier_grid();
+void emu_set_registers(unsigned registers, bool more);
+void emu_fence_proxy_async();
+void emu_mbarrier_init(unsigned address, unsigned arrivals);
+void emu_mbarrier_arrive(unsigned address, unsigned bytes);
+void emu_mbarrier_wait(unsigned address, unsigned parity);
+void emu_acquire_tensor_map(const void* map);
+void emu_tma_load(unsigned to, const void* map, unsigned barrier, const int* at, unsigned rank);
+void emu_wgmma(int kind, void* d, unsigned tiles, const unsigned* a_registers, unsigned long long a,
+               unsigned long long b, bool transpose_a, bool transpose_b, bool accumulate);
+void emu_wgmma_fence();
+void emu_wgmma_commit();
+void emu_wgmma_wait(unsigned pending);
+
 }

@@ -56,10 +56,40 @@ struct Clocks {
 };
 
 constexpr u8 WHOLE_WARP = 32;
-struct alignas(8) Access { u32 clock; u8 agent, lane; };
+struct Access { u64 clock : 32, agent : 16, lane : 16; };
 
 // Of reads that are not ordered among themselves, only the first and the latest are kept.
 struct History { Access write, first_read, latest_read; };
+
+// ---- Hopper's asynchronous work
+
+constexpr u64 MBARRIER_BITS = 0xfff1fff2fff3fff4;  // Shared memory holds only this marker.
+
+struct Mbarrier {
+  u32 address, arrivals, missing_arrivals;
+  int missing_bytes;
+  u32 phase, waiting[MAX_WARPS];
+  Clocks arrived, ended;
+};
+
+struct Operand { u64 descriptor; bool transposed; };
+
+// One warp's share of a wgmma that has not been waited for.
+struct Product {
+  u32 kind, tiles, group;
+  bool a_in_registers, accumulate;
+  Operand a, b;
+  u64 digest;
+  void* sums;  // Lane 0's.
+  u32 registers[32][4];
+};
+
+// The true values of accumulators that products in flight are adding to.
+struct HeldSums {
+  u32 products;
+  void* homes[32];
+  float values[32][128 + 16];  // Padded, to spread the lanes over the cache's sets.
+};
 
 // ---- Threads
 
@@ -67,7 +97,7 @@ struct Block;
 struct Warp;
 using Collective = void (*)(Warp&, u32 lanes);
 
-struct AsyncCopy { u32 to, size, group; };
+struct AsyncCopy { u64 group : 32, to : 24, size : 8; };
 
 struct alignas(64) Thread {
   void* stack_pointer;
@@ -81,7 +111,7 @@ struct alignas(64) Thread {
   void* out;
   const void *a, *b;
   const char* waits_at;
-  u32 open_group;
+  u32 open_group, fenced;  // `fenced` is the clock of the last fence.proxy.async.
   std::vector<AsyncCopy> copies;
 };
 
@@ -92,6 +122,10 @@ struct Warp {
   u32 clock;
   Thread* lanes[32];
   Clocks known;
+  u32 registers, open_group;
+  bool wgmma_fenced;
+  std::vector<Product> products;
+  std::vector<HeldSums> held;
 
   void release(Clocks& into) {
     into.join(known);
@@ -115,6 +149,13 @@ struct Block {
   Barrier barriers[16];
   Region recent_regions[64];
   std::vector<u32*> counters;
+  u32 mbarrier_count;
+  Mbarrier mbarriers[MAX_MBARRIERS];
+  Clocks fenced;  // What threads knew when they ran fence.proxy.async.
+  std::vector<const void*> acquired_maps;
+
+  // The most registers that a thread can start with.
+  u32 initial_registers() const { return 2048 / warp_count > 248 ? 248 : 2048 / warp_count & ~7; }
 };
 
 // A fiber's Thread lies just above its stack. The stride spreads the fibers over the cache's sets.

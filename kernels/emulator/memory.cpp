@@ -8,7 +8,7 @@
 
 // ---- Shared memory
 
-inline Access access_by(const Warp& warp, u8 lane) { return {warp.clock, u8(warp.index), lane}; }
+inline Access access_by(const Warp& warp, u8 lane) { return {warp.clock, warp.index, lane}; }
 
 inline bool ordered(Access earlier, const Warp& warp, u8 lane) {
   if (earlier.clock < warp.known.of[earlier.agent]) return true;
@@ -24,7 +24,7 @@ inline bool ordered(Access earlier, const Warp& warp, u8 lane) {
     fault("%s shared address %u without waiting for the mbarrier phase of the TMA load to it",
           verb, address);
   fault("shared memory race: %s address %u, which thread %u %s with no barrier in between",
-        verb, address, earlier.agent * 32 + earlier.lane % 32, earlier_verb);
+        verb, address, u32(earlier.agent * 32 + earlier.lane % 32), earlier_verb);
 }
 
 inline void check_shared_range(const Block& block, const char* verb, u32 address, u32 size,
@@ -41,6 +41,9 @@ inline void check_shared_range(const Block& block, const char* verb, u32 address
 template <bool WRITE, class Visit>
 [[gnu::always_inline]] inline void visit_histories(Block& block, u32 address, u32 size,
                                                    Visit visit) {
+  if (History& chunk = block.chunks[address / 16];
+      size == 16 && address % 16 == 0 && chunk.write.agent != BYTEWISE)
+    return visit(chunk, address);  // By far the commonest case.
   for (u32 end = address + size, stop; address < end; address = stop) {
     stop = std::min(end, (address | 15) + 1);
     History& chunk = block.chunks[address / 16];
@@ -58,15 +61,12 @@ template <bool WRITE, class Visit>
   }
 }
 
-inline void note_read(History& history, u32 address, const Warp& warp, u8 lane) {
-  if (!ordered(history.write, warp, lane)) race("reads", address, "wrote", history.write);
-  history.latest_read = access_by(warp, lane);
-  if (ordered(history.first_read, warp, lane)) history.first_read = history.latest_read;
-}
-
-inline void read_shared(Warp& warp, u8 lane, u32 address, u32 size) {
+[[gnu::always_inline]] inline void read_shared(Warp& warp, u8 lane, u32 address, u32 size) {
+  Access read = access_by(warp, lane);
   visit_histories<false>(*warp.block, address, size, [&](History& history, u32 at) {
-    note_read(history, at, warp, lane);
+    if (!ordered(history.write, warp, lane)) race("reads", at, "wrote", history.write);
+    if (ordered(history.first_read, warp, lane)) history.first_read = read;
+    history.latest_read = read;
   });
 }
 
@@ -172,7 +172,9 @@ ACCESS_CHECKS(2, 2)
 ACCESS_CHECKS(4, 4)
 ACCESS_CHECKS(8, 8)
 ACCESS_CHECKS(16, 16)
-ACCESS_CHECKS(N, size, u64 size)
+ACCESS_CHECKS(_range, size, u64 size)
+
+extern "C" void emu_start_checks() {}  // The sanitiser calls this when a kernel is loaded.
 
 struct SanitiserSite { const char* file; u32 line, column; const void* type; u8 log_alignment; };
 
@@ -221,7 +223,7 @@ void emu_cp_async(u32 to, const void* from, u32 size, bool valid) {
   }
   if (size == 16) memcpy(thread.block->shared + to, valid ? from : zeros, 16);
   else memcpy(thread.block->shared + to, valid ? from : zeros, size);
-  thread.copies.push_back({to, size, thread.open_group});
+  thread.copies.push_back({thread.open_group, to, size});
 }
 
 void emu_cp_async_commit() { ++current().open_group; }

@@ -10,6 +10,7 @@
 #include "threads.cpp"
 #include "memory.cpp"
 #include "tensor_cores.cpp"
+#include "hopper.cpp"
 
 static thread_local Block* running_block;
 
@@ -33,21 +34,29 @@ void fault(const char* format, ...) {
   __builtin_unreachable();
 }
 
-// An x86 traps where a GPU's integer division gives an arbitrary value.
-static struct sigaction previous_action;
+// While a launch runs, the processor's own traps in a kernel become faults too. An x86 traps where
+// a GPU's integer division gives an arbitrary value.
+struct TrapCatcher {
+  static constexpr int SIGNALS[] = {SIGFPE, SIGSEGV, SIGBUS, SIGILL};
+  static inline struct sigaction previous[NSIG];
 
-static void on_arithmetic_trap(int) {
-  if (running_block) fault("integer division by zero, or of the lowest value by -1");
-  sigaction(SIGFPE, &previous_action, nullptr);  // Not ours: the instruction traps again.
-}
+  static void on_trap(int number) {
+    if (running_block && number == SIGFPE) fault("integer division by zero, or overflow in it");
+    if (running_block) fault("the kernel crashed: %s", strsignal(number));
+    sigaction(number, &previous[number], nullptr);  // Not ours: the instruction traps again.
+  }
 
-static void catch_arithmetic_traps() {
-  struct sigaction action = {}, replaced;
-  action.sa_handler = on_arithmetic_trap;
-  action.sa_flags = SA_NODEFER;  // The handler does not return.
-  sigaction(SIGFPE, &action, &replaced);
-  if (replaced.sa_handler != on_arithmetic_trap) previous_action = replaced;
-}
+  TrapCatcher() {
+    struct sigaction action = {};
+    action.sa_handler = on_trap;
+    action.sa_flags = SA_NODEFER;  // The handler does not return.
+    for (int number : SIGNALS) sigaction(number, &action, &previous[number]);
+  }
+
+  ~TrapCatcher() {
+    for (int number : SIGNALS) sigaction(number, &previous[number], nullptr);
+  }
+};
 
 // ---- Blocks
 
@@ -70,6 +79,9 @@ static void start_warp(Block& block, u32 index) {
   warp.block = &block, warp.index = index;
   warp.present = warp.alive = warp.runnable = FULL_WARP >> (32 - lanes);
   warp.gathered = 0, warp.at_barrier = false, warp.clock = 1;
+  warp.registers = block.initial_registers(), warp.open_group = 0, warp.wgmma_fenced = false;
+  warp.products.clear();
+  warp.held.clear();
   warp.known = {};
   std::fill_n(warp.known.of, EARLIER_GRID, 1);
   warp.known.of[EARLIER_GRID] = launch.oldest_running == launch.serial;
@@ -79,13 +91,24 @@ static void start_warp(Block& block, u32 index) {
       warp.lanes[lane] = new (block.stacks + (number + 1) * STACK_STRIDE - sizeof(Thread))
           Thread{nullptr, &block, &warp, number, lane};
     Thread& thread = *warp.lanes[lane];
-    thread.open_group = 0;
+    thread.open_group = thread.fenced = 0;
     thread.copies.clear();
     void** stack = reinterpret_cast<void**>(&thread);
     stack[-1] = nullptr;  // The return address that ends a backtrace.
     stack[-2] = reinterpret_cast<void*>(thread_main);
     thread.stack_pointer = stack - 2;
   }
+}
+
+static void run_block(Block& block, u32 index) {
+  block.index = index;
+  memset(block.shared, POISON, block.shared_bytes);
+  memset(block.chunks, 0, (block.shared_bytes + 15) / 16 * sizeof(History));
+  for (Barrier& barrier : block.barriers) barrier.arrived_warps = 0;
+  block.mbarrier_count = 0, block.fenced = {};
+  block.acquired_maps.clear();
+  for (u32 warp = 0; warp < block.warp_count; ++warp) start_warp(block, warp);
+  switch_stacks(&block.stack_pointer, block.warps[0].lanes[0]->stack_pointer);
 }
 
 static void* run_blocks(void* argument) {
@@ -98,12 +121,7 @@ static void* run_blocks(void* argument) {
   while ((first = __atomic_fetch_add(&launch.next_block, run, __ATOMIC_RELAXED)) < launch.blocks)
     for (u32 i = first; i < std::min(first + run, launch.blocks); ++i) {
       if (__atomic_load_n(&launch.faulted, __ATOMIC_RELAXED)) break;
-      block.index = launch.blocks - 1 - i;  // Backwards: no kernel may rely on the order.
-      memset(block.shared, POISON, block.shared_bytes);
-      memset(block.chunks, 0, (block.shared_bytes + 15) / 16 * sizeof(History));
-      for (Barrier& barrier : block.barriers) barrier.arrived_warps = 0;
-      for (u32 warp = 0; warp < block.warp_count; ++warp) start_warp(block, warp);
-      switch_stacks(&block.stack_pointer, block.warps[0].lanes[0]->stack_pointer);
+      run_block(block, launch.blocks - 1 - i);  // Backwards: no kernel may rely on the order.
     }
   return running_block = nullptr;
 }
@@ -117,7 +135,7 @@ static void fail(Launch& launch, const char* message) {
 // Callers take turns.
 extern "C" void emu_launch(Launch* launch) {
   static std::vector<Block*> blocks;
-  catch_arithmetic_traps();
+  TrapCatcher catcher;
   u32 cores = std::min(launch->cores, launch->blocks);
   while (blocks.size() < cores) {
     Block* block = new_block();

@@ -15,11 +15,11 @@
 #define __shared__ static_assert(false, "use shared_memory(), not __shared__");
 
 // g++'s sanitisers call these at every access to memory. The runtime supplies its own checks.
-asm(".irp check, load1, load2, load4, load8, load16, loadN, "
-    "store1, store2, store4, store8, store16, storeN\n"
-    ".set __asan_\\check\\()_noabort, emu_\\check\n"
+asm(".irp size, 1, 2, 4, 8, 16, _range\n"
+    ".set __tsan_read\\size, emu_load\\size\n"
+    ".set __tsan_write\\size, emu_store\\size\n"
     ".endr\n"
-    ".set __asan_handle_no_return, emu_trap\n"
+    ".set __tsan_init, emu_start_checks\n"
     ".set __ubsan_handle_type_mismatch_v1_abort, emu_misaligned\n"
     ".set __ubsan_handle_out_of_bounds_abort, emu_index_out_of_bounds");
 
@@ -54,7 +54,7 @@ constexpr int warpSize = 32;
 
 SHIM void __syncthreads(int line = __builtin_LINE()) { emu_barrier(0, 0, true, line); }
 SHIM void __syncwarp(unsigned mask = ~0u) { emu_sync_warp(mask); }
-SHIM void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+SHIM void __threadfence() { asm volatile("mfence" ::: "memory"); }
 SHIM void __threadfence_block() { __threadfence(); }
 SHIM void __trap() { emu_trap(); }
 
@@ -156,10 +156,10 @@ SHIM float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 SHIM float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
 
 // These are never contracted into a fused multiply-add.
-template <class T> SHIM T shim_opaque(T x) { asm("" : "+x"(x)); return x; }
-#define SHIM_ROUNDED(NAME, OP)                                                                  \
-  SHIM float __f##NAME##_rn(float x, float y) { return shim_opaque(shim_opaque(x) OP shim_opaque(y)); } \
-  SHIM double __d##NAME##_rn(double x, double y) { return shim_opaque(shim_opaque(x) OP shim_opaque(y)); }
+template <class T> SHIM T shim_hide(T x) { asm("" : "+x"(x)); return x; }
+#define SHIM_ROUNDED(NAME, OP)                                                                   \
+  SHIM float __f##NAME##_rn(float x, float y) { return shim_hide(shim_hide(x) OP shim_hide(y)); } \
+  SHIM double __d##NAME##_rn(double x, double y) { return shim_hide(shim_hide(x) OP shim_hide(y)); }
 SHIM_ROUNDED(add, +) SHIM_ROUNDED(sub, -) SHIM_ROUNDED(mul, *) SHIM_ROUNDED(div, /)
 
 SHIM unsigned __float_as_uint(float x) { return shim_bits<unsigned>(x); }

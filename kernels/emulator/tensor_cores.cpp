@@ -11,33 +11,33 @@ u16 emu_narrow_f16(float value) { return __builtin_ia32_vcvtps2ph(FourFloats{val
 
 // ---- ldmatrix
 
+template <int COUNT, bool TRANSPOSE>
 static void load_matrices(Warp& warp, u32 lanes) {
   require_lanes(warp, lanes, FULL_WARP);
   Block& block = *warp.block;
-  u32 count = warp.lanes[0]->variant / 2, transpose = warp.lanes[0]->variant % 2;
   // sm_75 needs a valid address even from the lanes whose address it does not use.
-  for (u32 lane = 0; lane < (block.launch->capability < 80 ? 32 : 8 * count); ++lane)
+  for (u32 lane = 0; lane < (block.launch->capability < 80 ? 32 : 8 * COUNT); ++lane)
     check_shared_range(block, "ldmatrix reads", warp.lanes[lane]->value, 16, 16);
-  for (u32 j = 0; j < count; ++j) {
-    u16 stored[8][8], transposed[8][8];
-    for (u32 row = 0; row < 8; ++row) {
-      u32 address = warp.lanes[8 * j + row]->value;
-      read_shared(warp, WHOLE_WARP, address, 16);
-      memcpy(stored[row], block.shared + address, 16);
-    }
-    if (transpose)
-      for (u32 row = 0; row < 8; ++row)
-        for (u32 column = 0; column < 8; ++column) transposed[column][row] = stored[row][column];
-    const u16* pairs = transpose ? *transposed : *stored;
-    for (u32 lane = 0; lane < 32; ++lane)
-      memcpy(static_cast<u32*>(warp.lanes[lane]->out) + j, pairs + 2 * lane, 4);
+  u16 matrices[COUNT][8][8];
+  for (u32 lane = 0; lane < 8 * COUNT; ++lane) {
+    u32 address = warp.lanes[lane]->value, j = lane / 8, i = lane % 8;
+    read_shared(warp, WHOLE_WARP, address & ~15, 16);
+    const u16* row = reinterpret_cast<const u16*>(block.shared + address);
+    if (TRANSPOSE) for (int column = 0; column < 8; ++column) matrices[j][column][i] = row[column];
+    else memcpy(matrices[j][i], row, 16);
+  }
+  for (u32 lane = 0; lane < 32; ++lane) {
+    u32* registers = static_cast<u32*>(warp.lanes[lane]->out);
+    for (int j = 0; j < COUNT; ++j) registers[j] = reinterpret_cast<u32*>(matrices[j])[lane];
   }
 }
 
 void emu_ldmatrix(u32* registers, u32 address, int count, bool transpose) {
+  static constexpr Collective load[2][2] = {{load_matrices<2, false>, load_matrices<2, true>},
+                                            {load_matrices<4, false>, load_matrices<4, true>}};
   Thread& thread = current();
   thread.out = registers, thread.value = address;
-  gather(thread, "ldmatrix", load_matrices, count * 2 + transpose);
+  gather(thread, "ldmatrix", load[count == 4][transpose], 0);
 }
 
 // ---- mma.sync

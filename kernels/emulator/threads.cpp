@@ -4,9 +4,10 @@
 // far apart as their barriers allow.
 #include "block.h"
 
+// Without vzeroupper, the next fiber's calls into the maths library can be ten times slower.
 [[gnu::always_inline]] inline void switch_stacks(void** save, void* to) {
   asm volatile(
-      "push %%rbp; lea 1f(%%rip), %%rax; push %%rax; mov %%rsp, (%0);"
+      "vzeroupper; push %%rbp; lea 1f(%%rip), %%rax; push %%rax; mov %%rsp, (%0);"
       "mov %1, %%rsp; pop %%rax; jmp *%%rax; 1: pop %%rbp"
       : "+D"(save), "+S"(to) :
       : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0",
@@ -16,18 +17,22 @@
 
 static void check_no_deadlock(const Block& block) {
   const Thread* stuck = nullptr;
-  u32 returned = block.launch->threads;
+  u32 returned = block.launch->threads, registers = 0;
   for (const Warp* warp = block.warps; warp < block.warps + block.warp_count; ++warp) {
     if (warp->alive && !stuck) stuck = warp->lanes[__builtin_ctz(warp->alive)];
     returned -= __builtin_popcount(warp->alive);
+    registers += warp->registers;
   }
+  if (registers > block.warp_count * block.initial_registers())
+    fault("deadlock: setmaxnreg claims more registers than were released, of %u for each thread",
+          block.initial_registers());
   if (stuck)
     fault("deadlock: thread %u waits for ever at %s, and %u of %u threads have returned",
           stuck->index, stuck->waits_at, returned, block.launch->threads);
 }
 
 // The fiber to run after `from`, or null once the block is done.
-static Thread* next_thread(const Warp& from) {
+[[gnu::noinline]] static Thread* next_thread(const Warp& from) {
   const Block& block = *from.block;
   for (u32 tried = 0, i = from.index; tried < block.warp_count; ++tried) {
     const Warp& warp = block.warps[i];
@@ -39,7 +44,9 @@ static Thread* next_thread(const Warp& from) {
 }
 
 [[gnu::always_inline]] inline void yield(Thread& thread) {
-  Thread* next = next_thread(*thread.warp);
+  const Warp& warp = *thread.warp;
+  bool stays = warp.runnable && !warp.at_barrier;
+  Thread* next = stays ? warp.lanes[__builtin_ctz(warp.runnable)] : next_thread(warp);
   if (next != &thread)
     switch_stacks(&thread.stack_pointer, next ? next->stack_pointer : thread.block->stack_pointer);
 }

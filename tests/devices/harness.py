@@ -5,8 +5,34 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import numpy as np
+import pytest
 
 from jitnn.devices.base import Launch
+from jitnn.devices.cuda import CudaDevice
+from jitnn.devices.emulator import EmulatorDevice
+from jitnn.devices.tensor_map import TensorMap
+from jitnn.ir.target import gpu_target
+
+REAL_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@cache
+def device_for(where):
+    """The first real GPU for "cuda", or else an emulator of that architecture."""
+    return CudaDevice() if where == "cuda" else EmulatorDevice(gpu_target(where))
+
+
+def kernel(fields, body, header="ptx.cuh", bounds=""):
+    """The source of a kernel that sees each field of its record as a variable."""
+    names = ", ".join(field.split()[-1] for field in fields.split(";"))
+    return f"""#include "{header}"
+struct Args {{ {fields}; }};
+extern "C" __global__ void {bounds} kernel(const Args* args) {{
+  const auto [{names}] = *args;
+  const int tid = threadIdx.x;
+  const u32 base = shared_address(shared_memory());
+{body}
+}}"""
 
 
 def host_array(address, size):
@@ -46,6 +72,11 @@ class Workspace:
         self.stream.upload(address, host, array.nbytes)
         return address
 
+    def word(self, argument):
+        if isinstance(argument, np.ndarray):
+            return self.put(argument)
+        return argument(self) if callable(argument) else argument
+
     def record(self, *words):
         return self.put(np.array(words, np.uint64))
 
@@ -57,6 +88,17 @@ class Workspace:
         return host_array(host, like.nbytes).view(like.dtype).reshape(like.shape).copy()
 
 
+def mapped(array, box, swizzle=0, steps=None):
+    """An argument for `run`: a tensor map of `array`. `box` and `steps` go innermost first."""
+
+    def upload(space):
+        sizes, strides = array.shape[::-1], array.strides[-2::-1]
+        described = TensorMap(space.put(array), array.itemsize, sizes, strides, box, swizzle, steps)
+        return space.put(np.frombuffer(space.device.encode_tensor_map(described), np.uint8))
+
+    return upload
+
+
 @contextmanager
 def workspace(device):
     with ExitStack() as cleanup:
@@ -66,10 +108,13 @@ def workspace(device):
 
 
 def run(device, source, *arguments, name="kernel", blocks=1, threads=32, shared_bytes=0):
-    """Launch once on arrays and integers, and return the last array as the kernel left it."""
+    """Launch once, and return the last array as the kernel left it.
+
+    An argument is an array, an integer, or a function from the workspace to an address.
+    """
     function = load(device, source, name, shared_bytes)
     with workspace(device) as space:
-        words = [space.put(each) if isinstance(each, np.ndarray) else each for each in arguments]
+        words = [space.word(each) for each in arguments]
         space.stream.launch(Launch(function, blocks, threads, shared_bytes, space.record(*words)))
         last = max(i for i, each in enumerate(arguments) if isinstance(each, np.ndarray))
         return space.get(words[last], arguments[last])

@@ -1,0 +1,40 @@
+"""What a TMA load needs to know about a tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Axes are listed innermost first, and the innermost is contiguous."""
+
+    address: int
+    element_bytes: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, for each axis but the innermost."""
+    box: tuple[int, ...]
+    """The extent that one load covers."""
+    swizzle: int = 0
+    """0, or the bytes in a row of the box: 32, 64 or 128."""
+    steps: tuple[int, ...] | None = None
+    """A load takes every n-th element of the box, along each axis but the innermost."""
+
+    def __post_init__(self) -> None:
+        rank = len(self.sizes)
+        assert 2 <= rank <= 5 and len(self.box) == len(self.strides) + 1 == rank, self
+        assert self.element_bytes in (1, 2, 4, 8) and self.address % 16 == 0, self
+        assert all(0 < size <= 2**32 for size in self.sizes), self
+        assert all(0 <= stride < 2**40 and stride % 16 == 0 for stride in self.strides), self
+        assert all(0 < side <= 256 for side in self.box), self
+        assert len(self.all_steps) == rank and all(0 < step <= 8 for step in self.all_steps), self
+        row_bytes = self.box[0] * self.element_bytes
+        assert row_bytes % 16 == 0 and self.swizzle in {0, row_bytes} & {0, 32, 64, 128}, self
+
+    @property
+    def all_steps(self) -> tuple[int, ...]:
+        return (1, *(self.steps or (1,) * len(self.strides)))

@@ -1,0 +1,119 @@
+// Asynchrony from sm_90 on: dependent launch, mbarriers and TMA. wgmma.cuh has the tensor cores.
+#pragma once
+
+#include "ptx.cuh"
+
+// ---- Dependent launch. Before sm_90 these do nothing, and no launch may be dependent.
+
+// Waits until earlier kernels have finished and their writes are visible. Before that, a dependent
+// kernel may read its record and its weights, and write nothing. Wait before any early return.
+INLINE void wait_for_earlier_grid() {
+#if __CUDA_ARCH__ >= 900
+  ON_GPU(asm volatile("griddepcontrol.wait;" ::: "memory"));
+  ON_HOST(emu_wait_for_earlier_grid());
+#endif
+}
+
+// The next kernel may start once every block has called this or returned.
+INLINE void allow_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  ON_GPU(asm volatile("griddepcontrol.launch_dependents;"));
+#endif
+}
+
+INLINE void prefetch_l2(const void* address) {
+  ON_GPU(asm volatile("prefetch.global.L2 [%0];" :: "l"(address)));
+}
+
+// ---- Barriers for part of a block. `id` is 1 to 15; `threads` counts all who sync or arrive.
+
+INLINE void barrier_sync(u32 id, u32 threads) {
+  ON_GPU(asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"));
+  ON_HOST(emu_barrier(id, threads, true, 0));
+}
+
+INLINE void barrier_arrive(u32 id, u32 threads) {
+  ON_GPU(asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"));
+  ON_HOST(emu_barrier(id, threads, false, 0));
+}
+
+#if __CUDA_ARCH__ >= 900
+
+// Lets wgmma and TMA see what this thread has written to shared memory: plain stores, cp.async
+// that it has waited for, and mbarrier_init. Call it before the barrier that hands the data over.
+INLINE void fence_proxy_async() {
+  ON_GPU(asm volatile("fence.proxy.async.shared::cta;" ::: "memory"));
+  ON_HOST(emu_fence_proxy_async());
+}
+
+// ---- mbarriers: 8 aligned bytes of shared memory each
+//
+// A phase ends once `arrivals` threads have arrived and all expected bytes have landed.
+
+// One thread initialises, then calls fence_proxy_async; the others wait at __syncthreads.
+INLINE void mbarrier_init(u32 barrier, u32 arrivals) {
+  ON_GPU(asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                      :: "r"(barrier), "r"(arrivals) : "memory"));
+  ON_HOST(emu_mbarrier_init(barrier, arrivals));
+}
+
+INLINE void mbarrier_arrive(u32 barrier) {
+  ON_GPU(asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory"));
+  ON_HOST(emu_mbarrier_arrive(barrier, 0));
+}
+
+// Arrives, and makes the phase also wait for `bytes` from TMA loads.
+INLINE void mbarrier_arrive_expect(u32 barrier, u32 bytes) {
+  ON_GPU(asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                      :: "r"(barrier), "r"(bytes) : "memory"));
+  ON_HOST(emu_mbarrier_arrive(barrier, bytes));
+}
+
+// Waits for the end of phase 0, 2, 4... with parity 0, or 1, 3, 5... with parity 1. On a fresh
+// barrier, parity 1 passes at once.
+INLINE void mbarrier_wait(u32 barrier, u32 parity) {
+  // The loop is in PTX so that the compiler sees no divergence, which would serialise wgmma.
+  ON_GPU(asm volatile("{ .reg .pred done; AGAIN:"
+                      " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                      " @!done bra AGAIN; }" :: "r"(barrier), "r"(parity) : "memory"));
+  ON_HOST(emu_mbarrier_wait(barrier, parity));
+}
+
+// ---- TMA
+
+// What `Device.encode_tensor_map` gives, in global memory.
+struct alignas(64) TensorMap { u8 opaque[128]; };
+
+// The host writes maps, so a thread calls this before its first load through one.
+INLINE void acquire_tensor_map(const TensorMap* map) {
+  ON_GPU(asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;"
+                      :: "l"(map) : "memory"));
+  ON_HOST(emu_acquire_tensor_map(map));
+}
+
+// One thread loads the box that starts at 2 to 5 coordinates, innermost first. Elements outside
+// the tensor are zeros, and count as bytes. The innermost coordinate is a multiple of 16 bytes,
+// and `to` of 128 bytes and of 8 times the swizzle.
+template <class... Coordinate>
+INLINE void tma_load(u32 to, const TensorMap* map, u32 barrier, Coordinate... coordinates) {
+  constexpr int RANK = sizeof...(coordinates);
+  static_assert(RANK >= 2 && RANK <= 5, "a tensor map has 2 to 5 axes");
+  const int at[5] = {int(coordinates)...};
+#ifdef __CUDACC__
+#define TMA_LOAD(AXES, COORDINATES)                                                             \
+  if constexpr (RANK == AXES)                                                                   \
+    asm volatile("cp.async.bulk.tensor." #AXES "d.shared::cluster.global.tile"                  \
+                 ".mbarrier::complete_tx::bytes [%0], [%1, {" COORDINATES "}], [%2];"           \
+                 :: "r"(to), "l"(map), "r"(barrier),                                            \
+                    "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory");
+  TMA_LOAD(2, "%3, %4")
+  TMA_LOAD(3, "%3, %4, %5")
+  TMA_LOAD(4, "%3, %4, %5, %6")
+  TMA_LOAD(5, "%3, %4, %5, %6, %7")
+#undef TMA_LOAD
+#else
+  emu_tma_load(to, map, barrier, at, RANK);
+#endif
+}
+
+#endif

@@ -1,0 +1,53 @@
+// A libcuda that prints the launches and tensor maps that it is asked for, as JSON lines.
+#include <cuda.h>
+
+#include <cstdio>
+#include <cstring>
+
+static CUresult print_launch(CUfunction function, const CUlaunchConfig& config, void** arguments) {
+  const CUlaunchAttribute* attribute = config.attrs;
+  bool dependent = config.numAttrs == 1 &&
+                   attribute->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                   attribute->value.programmaticStreamSerializationAllowed;
+  printf("[%zu, [%u, %u, %u], [%u, %u, %u], %u, %zu, %zu, %d]\n", size_t(function),
+         config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY,
+         config.blockDimZ, config.sharedMemBytes, size_t(config.hStream),
+         *static_cast<size_t*>(arguments[0]), dependent);
+  fflush(stdout);
+  return config.blockDimX > 1024 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                        unsigned by, unsigned bz, unsigned shared, CUstream stream,
+                        void** arguments, void**) {
+  return print_launch(function, {gx, gy, gz, bx, by, bz, shared, stream}, arguments);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void**) {
+  return print_launch(function, *config, arguments);
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  printf("[%d, %d, %zu, %zu", type == CU_TENSOR_MAP_DATA_TYPE_UINT16,
+         swizzle == CU_TENSOR_MAP_SWIZZLE_64B, size_t(address), size_t(map) % 64);
+  for (unsigned i = 0; i < rank; ++i)
+    printf(", [%lu, %lu, %u, %u]", sizes[i], i ? strides[i - 1] : 0, box[i], steps[i]);
+  printf("]\n");
+  fflush(stdout);
+  memset(map, 7, sizeof *map);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+                          CUdriverProcAddressQueryResult*) {
+  *function = !strcmp(name, "cuLaunchKernelEx")         ? (void*)cuLaunchKernelEx
+              : !strcmp(name, "cuLaunchKernel")         ? (void*)cuLaunchKernel
+              : !strcmp(name, "cuTensorMapEncodeTiled") ? (void*)cuTensorMapEncodeTiled
+                                                        : nullptr;
+  return CUDA_SUCCESS;
+}

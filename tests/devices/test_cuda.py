@@ -1,0 +1,155 @@
+"""The CUDA device, as far as it goes with stand-ins for the driver, and DLPack on a real GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+import pytest
+from cupy.cuda import runtime
+from numpy.testing import assert_array_equal
+
+from jitnn.devices import cuda
+from jitnn.devices.cuda import CudaDevice, cuda_devices, cuda_problem
+from jitnn.ir.errors import DeviceError, InputError, OptionError
+from jitnn.ir.target import GpuTarget
+from tests.devices.harness import device_for
+from tests.devices.test_layouts import include_folder
+
+
+def raising(error):
+    def call(*_):
+        raise error
+
+    return call
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A driver with an H100, a card that the table of targets lacks, an A10 and a P100."""
+    machine = SimpleNamespace(capabilities=[90, 103, 86, 60], current=0, version=13000)
+
+    def properties(index):
+        major, minor = divmod(machine.capabilities[index], 10)
+        sizes = {"sharedMemPerBlockOptin": 99999, "multiProcessorCount": 7, "totalGlobalMem": 2**30}
+        return {"name": b"Card", "major": major, "minor": minor, **sizes}
+
+    monkeypatch.setattr(cuda, "has_nvidia_driver", lambda: True)
+    for name, stand_in in {
+        "driverGetVersion": lambda: machine.version,
+        "runtimeGetVersion": lambda: 13000,
+        "getDeviceCount": lambda: len(machine.capabilities),
+        "getDeviceProperties": properties,
+        "getDevice": lambda: machine.current,
+        "setDevice": lambda index: setattr(machine, "current", index),
+    }.items():
+        monkeypatch.setattr(runtime, name, stand_in)
+    return machine
+
+
+def test_targets_come_from_the_cards(machine):
+    assert [card.target.arch for card in cuda_devices()] == ["sm_90a", "sm_103", "sm_86", "sm_60"]
+    assert CudaDevice(1).target == GpuTarget("sm_103", 99999, 7)
+    assert CudaDevice(2, "sm_80").target == GpuTarget("sm_80", 99999, 7)
+    assert CudaDevice(0, "sm_90").target.arch == "sm_90"
+    for index, arch in [(0, "sm_80"), (2, "sm_89")]:
+        with pytest.raises(OptionError, match=f"{arch} cannot run on cuda:{index}"):
+            CudaDevice(index, arch)
+    with pytest.raises(DeviceError, match="older than sm_75"):
+        CudaDevice(3)
+    with pytest.raises(DeviceError, match="no cuda:4"):
+        CudaDevice(4)
+
+
+def test_each_missing_piece_is_named(machine, monkeypatch):
+    assert cuda_problem() is None
+    machine.capabilities = [60]
+    assert "no GPU has sm_75" in cuda_problem()
+    monkeypatch.setattr(runtime, "getDeviceCount", raising(runtime.CUDARuntimeError(100)))
+    assert "cudaErrorNoDevice" in cuda_problem()
+    machine.version = 12080
+    assert "supports CUDA 12, but the packages are for CUDA 13" in cuda_problem()
+    monkeypatch.setattr(cuda, "nvrtc_version", raising(DeviceError("NVRTC is missing")))
+    assert cuda_problem() == "NVRTC is missing"
+    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
+    assert "CuPy is missing" in cuda_problem()
+    monkeypatch.setattr(cuda, "has_nvidia_driver", lambda: False)
+    assert cuda_devices() == []
+    with pytest.raises(DeviceError, match="cannot use cuda:0: no NVIDIA driver"):
+        CudaDevice()
+
+
+def test_calls_run_on_their_gpu_and_restore_the_callers(machine, monkeypatch):
+    device = CudaDevice(2)
+    monkeypatch.setattr(runtime, "malloc", lambda size: machine.current)
+    assert device.allocate(1) == 2 and machine.current == 0
+
+    monkeypatch.setattr(runtime, "malloc", raising(runtime.CUDARuntimeError(2)))
+    with pytest.raises(DeviceError, match=r"allocate failed on cuda:2: .*out of memory"):
+        device.allocate(1)
+    assert machine.current == 0
+
+
+DRIVER_CALLS = """
+import sys
+from types import SimpleNamespace
+from jitnn.devices.base import Launch
+from jitnn.devices.cuda import has_nvidia_driver
+from jitnn.devices.cuda_driver import encode_tensor_map, launch_kernel
+from jitnn.devices.tensor_map import TensorMap
+from jitnn.ir.errors import DeviceError
+
+assert has_nvidia_driver() and "cupy" not in sys.modules
+launch = Launch(SimpleNamespace(ptr=11), 2**31 - 1, 128, 60000, 2**47 + 8)
+launch_kernel(launch, 2**40)
+launch_kernel(launch._replace(dependent=True), 2**40)
+try:
+    launch_kernel(launch._replace(dependent=True, threads=2000), 2**40)
+except DeviceError as error:
+    print(f'"{error}"', flush=True)
+tensor_map = TensorMap(2**47, 2, (40, 5, 3), (80, 2**33), (32, 4, 1), 64, (2, 1))
+assert encode_tensor_map(tensor_map) == bytes([7] * 128)
+"""
+
+
+def test_arguments_reach_the_driver_intact(tmp_path):
+    source = Path(__file__).with_name("stub_driver.cpp")
+    headers = include_folder("nvidia-cuda-runtime", "/cuda.h")
+    library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(["g++", headers, source, *library], check=True)
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+
+    output = subprocess.check_output([sys.executable, "-c", DRIVER_CALLS], env=environment)
+
+    plain, dependent, _, error, tensor_map = map(json.loads, output.splitlines())
+    launch = [11, [2**31 - 1, 1, 1], [128, 1, 1], 60000, 2**40, 2**47 + 8]
+    assert (plain, dependent) == ([*launch, 0], [*launch, 1])
+    assert error == "a dependent launch failed with CUDA_ERROR_INVALID_VALUE"
+    assert tensor_map == [1, 1, 2**47, 0, [40, 0, 32, 1], [5, 80, 4, 2], [3, 2**33, 1, 1]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[1:], np.s_[:, ::2]])
+def test_borrowed_arrays_are_ready_contiguous_and_aligned(part):
+    device, values = device_for("cuda"), np.arange(3 << 20, dtype=np.int32).reshape(-1, 3)
+    stream = device.stream()
+    with cupy.cuda.Stream(non_blocking=True):
+        theirs = cupy.arange(values.size, dtype=np.int32).reshape(values.shape)[part]
+        ours = device.borrow(theirs, stream)
+        result = device.empty(ours.shape, np.int32, stream)
+
+    stream.copy(result.data.ptr, ours.data.ptr, ours.nbytes)
+    stream.synchronize()
+
+    assert ours.data.ptr % 16 == 0
+    assert (ours.data.ptr == theirs.data.ptr) == (part == np.s_[:])
+    assert_array_equal(result.get(), values[part])
+
+
+def test_a_host_array_cannot_be_borrowed(machine):
+    with pytest.raises(InputError, match="is not on cuda:0"):
+        CudaDevice().borrow(np.zeros(3), None)

@@ -1,0 +1,64 @@
+import sys
+
+import pytest
+
+from jitnn.devices import nvrtc
+from jitnn.devices.nvrtc import NvrtcCompiler
+from jitnn.ir.errors import DeviceError
+from jitnn.ir.target import GPU_TARGETS, gpu_target
+from tests.devices.harness import kernel
+from tests.devices.hopper_cases import PIPELINED_MATMUL
+from tests.devices.sass import opcodes, sass
+
+SCALE = kernel("float* x", "as_global(x)[tid] *= 3;")
+
+
+@pytest.mark.parametrize("arch", GPU_TARGETS)
+def test_every_target_gets_global_accesses_that_keep_subnormals(arch):
+    cubin = NvrtcCompiler(gpu_target(arch)).compile(SCALE)
+
+    assert f"code for {arch}\n" in sass(cubin)
+    found = opcodes(cubin)
+    assert "FMUL" in found  # Not FMUL.FTZ.
+    assert {opcode.split(".")[0] for opcode in found} & {"LD", "ST", "LDG", "STG"} == {"LDG", "STG"}
+
+
+def test_identity_covers_the_target_and_the_headers(monkeypatch):
+    identities = {NvrtcCompiler(gpu_target(arch)).identity for arch in ("sm_80", "sm_80", "sm_86")}
+    monkeypatch.setitem(nvrtc.kernel_headers(), "ptx.cuh", b"")
+    identities.add(NvrtcCompiler(gpu_target("sm_80")).identity)
+
+    assert len(identities) == 3
+
+
+def test_resources_show_spills():
+    body = """float v[96];
+        _Pragma("unroll") for (int i = 0; i < 96; ++i) v[i] = x[tid + 1024 * i];
+        __syncthreads();
+        _Pragma("unroll") for (int i = 0; i < 96; ++i) x[tid + 1024 * i] = v[95 - i];"""
+    compiler = NvrtcCompiler(gpu_target("sm_80"))
+
+    roomy, tight = (
+        compiler.resources(kernel("float* x", body, bounds=f"__launch_bounds__({threads}, 1)"))
+        for threads in (128, 1024)
+    )
+
+    assert roomy["kernel"].registers > 96 and roomy["kernel"].spill_bytes == 0
+    assert tight["kernel"].registers <= 64 and tight["kernel"].spill_bytes > 0
+
+
+def test_resources_show_serialised_wgmma():
+    compiler = NvrtcCompiler(gpu_target("sm_90a"))
+    meddling = PIPELINED_MATMUL.replace("wgmma_commit();", "d[0][0] *= 2; wgmma_commit();")
+
+    # The emulator counts on a kernel with setmaxnreg starting with all that its bounds allow.
+    assert compiler.resources(PIPELINED_MATMUL)["kernel"] == (168, 0, 0, ())
+    assert "serialized" in "".join(compiler.resources(meddling)["kernel"].warnings)
+
+
+def test_missing_bindings_name_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    nvrtc._nvrtc.cache_clear()
+
+    with pytest.raises(DeviceError, match=r"NVRTC is missing.*\.\[cuda13\]"):
+        NvrtcCompiler(gpu_target("sm_80")).compile(SCALE)
