@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from jitnn.devices.base import Device, Launch, Stream
-from jitnn.devices.cuda_driver import encode_tensor_map, launch_kernel
+from jitnn.devices.cuda_driver import driver_library, encode_tensor_map, launch_kernel
 from jitnn.devices.nvrtc import INSTALL_HINT, NvrtcCompiler, nvrtc_version
 from jitnn.devices.tensor_map import TensorMap
 from jitnn.ir.errors import DeviceError, InputError, OptionError
@@ -32,7 +30,7 @@ class Card(NamedTuple):
 
 def has_nvidia_driver() -> bool:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver_library()
     except OSError:
         return False
     return True

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+import sys
+from functools import cache
 
 from jitnn.devices.base import Launch
-from jitnn.devices.tensor_map import TENSOR_MAP_BYTES, TensorMap
+from jitnn.devices.tensor_map import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, TensorMap
 from jitnn.ir.errors import DeviceError
+
+# Values of cuda.h's enumerations for tensor maps.
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _L2_FETCHES_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+
+
+@cache
+def driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def launch_kernel(launch: Launch, stream: int) -> None:
@@ -37,32 +48,30 @@ def _launch_dependent(launch: Launch, stream: int, arguments: int) -> None:
     config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
     config.attrs, config.numAttrs = [overlap], 1
     (status,) = driver.cuLaunchKernelEx(config, launch.function.ptr, arguments, 0)
-    _check(status, "a dependent launch")
+    if status:
+        raise DeviceError(f"a dependent launch failed with {status.name}")
 
 
 def encode_tensor_map(tensor_map: TensorMap) -> bytes:
-    from cuda.bindings import driver
-
-    # Loads only move bits, so any type of the right size serves.
-    kind = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[tensor_map.element_bytes]
-    swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
-    status, encoded = driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-        len(tensor_map.sizes),
-        tensor_map.address,
-        [driver.cuuint64_t(size) for size in tensor_map.sizes],
-        [driver.cuuint64_t(stride) for stride in tensor_map.strides],
-        [driver.cuuint32_t(side) for side in tensor_map.box],
-        [driver.cuuint32_t(step) for step in tensor_map.all_steps],
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    # By ctypes, since cuda.bindings does not align the result as the driver requires.
+    storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
+    encoded = ctypes.addressof(storage) + -ctypes.addressof(storage) % TENSOR_MAP_ALIGNMENT
+    rank = len(tensor_map.sizes)
+    longs, ints = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    status = driver_library().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(encoded),
+        _UNSIGNED_TYPES[tensor_map.element_bytes],  # Loads only move bits.
+        rank,
+        ctypes.c_void_p(tensor_map.address),
+        longs(*tensor_map.sizes),
+        longs(*tensor_map.strides),
+        ints(*tensor_map.box),
+        ints(*tensor_map.all_steps),
+        _NO_INTERLEAVE,
+        _SWIZZLES[tensor_map.swizzle],
+        _L2_FETCHES_128_BYTES,
+        _FILL_WITH_ZEROS,
     )
-    _check(status, f"encoding {tensor_map}")
-    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
-
-
-def _check(status: Any, what: str) -> None:
     if status:
-        raise DeviceError(f"{what} failed with {status.name}")
+        raise DeviceError(f"the driver refuses {tensor_map}, with error {status}")
+    return ctypes.string_at(encoded, TENSOR_MAP_BYTES)

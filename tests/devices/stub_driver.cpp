@@ -45,9 +45,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
 
 CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
                           CUdriverProcAddressQueryResult*) {
-  *function = !strcmp(name, "cuLaunchKernelEx")         ? (void*)cuLaunchKernelEx
-              : !strcmp(name, "cuLaunchKernel")         ? (void*)cuLaunchKernel
-              : !strcmp(name, "cuTensorMapEncodeTiled") ? (void*)cuTensorMapEncodeTiled
-                                                        : nullptr;
+  *function = !strcmp(name, "cuLaunchKernelEx") ? (void*)cuLaunchKernelEx
+              : !strcmp(name, "cuLaunchKernel") ? (void*)cuLaunchKernel
+                                                : nullptr;
   return CUDA_SUCCESS;
 }
