@@ -1,0 +1,41 @@
+"""Loop kernels to CUDA C++."""
+
+from __future__ import annotations
+
+from jitnn.codegen.cuda.attention import generate_attention
+from jitnn.codegen.cuda.matmul import generate_matmul, weight_layout
+from jitnn.codegen.cuda.pointwise import generate_map, generate_serial
+from jitnn.codegen.cuda.rows import generate_rows
+from jitnn.ir.dtypes import DType
+from jitnn.ir.kernel import (
+    AttentionKernel,
+    Kernel,
+    MapKernel,
+    MatmulKernel,
+    Program,
+    RowKernel,
+    SerialKernel,
+    WeightLayout,
+)
+from jitnn.ir.target import GpuTarget
+
+
+class CudaGenerator:
+    def __init__(self, target: GpuTarget) -> None:
+        self.target = target
+
+    def weight_layout(self, dtype: DType, columns: int, depth: int) -> WeightLayout:
+        return weight_layout(dtype, depth)
+
+    def generate(self, kernel: Kernel, name: str) -> Program:
+        match kernel:
+            case MapKernel():
+                return generate_map(kernel, name, self.target)
+            case RowKernel():
+                return generate_rows(kernel, name, self.target)
+            case SerialKernel():
+                return generate_serial(kernel, name, self.target)
+            case MatmulKernel():
+                return generate_matmul(kernel, name, self.target)
+        assert isinstance(kernel, AttentionKernel)
+        return generate_attention(kernel, name, self.target)

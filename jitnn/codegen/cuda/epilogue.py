@@ -1,0 +1,78 @@
+"""The stores of a matrix or attention kernel, from a block's sums in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnn.codegen.cuda.sweeps import Axis, Supplied, early_loads, tile_sweep
+from jitnn.codegen.cuda.vectors import accesses, best_run, is_sequential, widest_dividing
+from jitnn.codegen.cuda.writer import Writer
+from jitnn.ir.index import Var
+from jitnn.ir.kernel import ACCUMULATOR, Store
+from jitnn.ir.terms import Term, substitute
+
+_WIDEST_RUN = 8
+_EARLY_REGISTERS = 32
+_LATE_REGISTERS = 64
+_UNROLLED_POINTS = 32
+
+
+def results_bytes(rows: int, columns: int, slices: int) -> int:
+    """Enough for `Results` of tiles.cuh, whichever way it runs."""
+    return 4 * slices * max(rows * (columns + 8), columns * (rows + 4))
+
+
+class Epilogue:
+    """Threads take runs in the order of the stored memory, so accesses are wide and coalesced."""
+
+    def __init__(
+        self, writer: Writer, stores: Sequence[Store], rows: Axis, columns: Axis, slices: int
+    ) -> None:
+        # The loaders have their own places in the tile, so these are variables of their own.
+        renamed = {x.var: Var(f"stored_{x.name}", x.var.extent) for x in (rows, columns)}
+        self.rows, self.columns = (x._replace(var=renamed[x.var]) for x in (rows, columns))
+        self.sum = Supplied(ACCUMULATOR, tuple(renamed.values()))
+        self.stores = substitute(tuple(stores), {**renamed, ACCUMULATOR: self.sum})
+        self.writer, self.slices = writer, slices
+        votes = (
+            is_sequential(x, self.rows.var) - is_sequential(x, self.columns.var)
+            for x in self.stores
+        )
+        self.along_rows = sum(votes) > 0
+        lines, along = (self.columns, self.rows) if self.along_rows else (self.rows, self.columns)
+        widest = _WIDEST_RUN
+        while widest > 1 and rows.length * columns.length % (widest * writer.threads):
+            widest //= 2
+        run = best_run(accesses(self.stores), along.var, widest_dividing(along.extent, widest))
+        self.sweep = tile_sweep(writer, lines, along, run.width, run.width)
+        self._held: dict[Term, str] = {}
+
+    def load_early(self) -> None:
+        """Issue loads such as bias and residual before the main loop, which hides their latency."""
+        self._preload(_EARLY_REGISTERS)
+
+    def declare_results(self) -> str:
+        shape = (
+            f"{self.rows.length}, {self.columns.length}, {self.slices}" + ", true" * self.along_rows
+        )
+        self.writer.use_shared(results_bytes(self.rows.length, self.columns.length, self.slices))
+        return self.writer.variable(f"Results<{shape}>", "results")
+
+    def write(self, results: str, is_joined: bool = False) -> None:
+        """The block's sums are complete in `results`; if joined, in its first slice."""
+        writer, sweep = self.writer, self.sweep
+        self._preload(_LATE_REGISTERS)
+        has_arrays = any("[i]" in name for name in self._held.values())
+        is_short = sweep.steps * sweep.run.width <= _UNROLLED_POINTS
+        at_once = None if has_arrays or is_short else _UNROLLED_POINTS // 2 // sweep.run.width
+        with writer.only_if(sweep.takes_part), sweep.loop(at_once), writer.only_if(sweep.inside()):
+            place = ", ".join(writer.index(sweep.places[x]) for x in (self.rows, self.columns))
+            shape = f"{sweep.run.width}, 1" if is_joined else sweep.run.width
+            value = f"{results}.get<{shape}>({place})" + "[0]" * (sweep.run.width == 1)
+            sums = sweep.run.lane(writer.let("auto", "acc", value))
+            writer.store(self.stores, sweep.run, {**self._held, self.sum: sums})
+
+    def _preload(self, registers: int) -> None:
+        self.sweep.place()
+        loads = [x for x in early_loads(self.stores) if x not in self._held]
+        self._held.update(self.sweep.preload(loads, registers))

@@ -1,0 +1,69 @@
+"""The few ranges of dynamic sizes that schedules are chosen for.
+
+All kernels share these limits, so a model is compiled again only when its token count or its
+image count crosses one, and results never depend on the order of calls.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from jitnn.ir import sizes
+from jitnn.ir.index import Size, exact_quotient, polynomial
+
+
+class Range(NamedTuple):
+    typical: int
+    most: int | None
+
+
+_TOKENS = (Range(1, 4), Range(128, 256), Range(1024, 2048), Range(8192, None))
+_IMAGES = (Range(1, 4), Range(16, 31), Range(64, None))
+_LEAST_IMAGE = 32
+_LONGEST_SHORT_ROW = 2048
+_ASSUMED_LENGTH = 256
+
+
+def static_factor(size: Size) -> int:
+    return math.gcd(*polynomial(size).values())
+
+
+def count_range(rows: Size, repeats: Size = 1) -> Range:
+    """The range of `rows * repeats`. It guards on the dynamic part of that product alone."""
+    count = rows * repeats
+    if isinstance(count, int):
+        return Range(count, count)
+    factor = static_factor(count)
+    dynamic = exact_quotient(count, factor)
+    assert dynamic is not None
+    ranges = _IMAGES if static_factor(rows) >= _LEAST_IMAGE else _TOKENS
+    typical, most = ranges[sizes.bucket(dynamic, [x.most for x in ranges if x.most])]
+    return Range(typical * factor, most and most * factor)
+
+
+def rows_and_repeats(rows: Size, repeats: Size) -> tuple[int, int]:
+    """Stand-ins for both, whose product is typical of their range."""
+    count = count_range(rows, repeats).typical
+    if isinstance(rows, int):
+        return rows, count // rows
+    if isinstance(repeats, int):
+        return count // repeats, repeats
+    typical_rows = min(count // static_factor(repeats), assumed(rows))
+    return typical_rows, count // typical_rows
+
+
+def assumed(size: Size) -> int:
+    """A stand-in for a size that must not cause a compile."""
+    return size if isinstance(size, int) else max(_ASSUMED_LENGTH, static_factor(size))
+
+
+def typical_length(size: Size) -> int:
+    """A stand-in for the length of a row, which tells only short from long."""
+    if isinstance(size, int) or sizes.at_most(size, _LONGEST_SHORT_ROW):
+        return assumed(size)
+    return 16 * _LONGEST_SHORT_ROW
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

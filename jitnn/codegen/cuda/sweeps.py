@@ -1,0 +1,184 @@
+"""A thread's share of a row or a tile: a fixed number of runs, which can sit in registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jitnn.codegen.cuda.indices import all_of
+from jitnn.codegen.cuda.scalars import type_name
+from jitnn.codegen.cuda.vectors import Held, Run
+from jitnn.codegen.cuda.writer import Writer
+from jitnn.ir.index import Index, Size, Var, bounds, free_variables, never_negative
+from jitnn.ir.scalar import Load, Reduce, Scalar
+from jitnn.ir.terms import Term, walk
+
+
+@dataclass(eq=False)
+class Supplied(Scalar):
+    """A value that the schedule holds for each point, such as the accumulator."""
+
+    source: Scalar
+    point: tuple[Index, ...]
+
+    def __post_init__(self) -> None:
+        self.dtype = self.source.dtype
+
+
+class Axis(NamedTuple):
+    """The `length` values of `var` from `start` that a tile covers. They may pass `extent`."""
+
+    name: str
+    var: Var
+    start: Index
+    length: int
+    extent: Size
+
+    @staticmethod
+    def of(var: Var, name: str, tile: Index, length: int) -> Axis:
+        return Axis(name, var, tile * length, length, var.extent)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """At step `i` a thread is at `places` within the tile, and covers one run from there."""
+
+    writer: Writer
+    step: Var
+    places: dict[Axis, Index]
+    run: Run
+    clamps: bool = True
+    """Whether places past an extent move back inside, so that anything may be evaluated there."""
+    takes_part: str = ""
+    """The condition on the thread, if the tile is too small for them all."""
+
+    @property
+    def steps(self) -> int:
+        assert isinstance(self.step.extent, int)
+        return self.step.extent
+
+    @contextmanager
+    def loop(self, at_once: int | None = None) -> Iterator[None]:
+        with self.writer.unrolled("i", self.steps, at_once):
+            self.writer.bind(self.step, "i")
+            self.place()
+            yield
+
+    def place(self) -> None:
+        """Define the variables that can be here: outside the loop, those that do not move."""
+        writer = self.writer
+        for axis, place in self.places.items():
+            position = axis.start + place
+            if axis.var in writer.known or not free_variables([position]) <= writer.known.keys():
+                continue
+            value = writer.index(position)
+            if self.clamps and self._overhangs(axis):
+                width = self.run.width if axis.var is self.run.var else 1
+                value = (
+                    f"at_most<{writer.index_type}>({value}, {writer.index(axis.extent - width)})"
+                )
+            writer.define(axis.var, value, axis.name)
+
+    def inside(self, axes: Iterable[Axis] | None = None) -> str:
+        """The condition that the run is within the extents, by default of all axes."""
+        index = self.writer.index
+        return all_of(
+            f"{index(x.start + self.places[x] if self.clamps else x.var)} < {index(x.extent)}"
+            for x in (self.places if axes is None else axes)
+            if self._overhangs(x)
+        )
+
+    def _overhangs(self, axis: Axis) -> bool:
+        return may_reach(axis.start + self.places[axis], axis.extent)
+
+    def registers(self, terms: Iterable[Scalar]) -> int:
+        """About how many a thread needs to hold `terms` for the whole sweep."""
+        moving = {x.var for x, place in self.places.items() if self.step in free_variables([place])}
+
+        def for_a_run(term: Scalar) -> int:
+            if isinstance(term, Load) and self.run.is_contiguous(term):
+                return -(-self.run.width * term.dtype.itemsize // 4)
+            return -(-term.dtype.itemsize // 4) * (
+                1 if self.run.is_uniform(term) else self.run.width
+            )
+
+        return sum(for_a_run(x) * (self.steps if moving & x.free else 1) for x in terms)
+
+    def reserve(self, terms: Iterable[Scalar]) -> dict[Term, str]:
+        """Declare registers for `terms`: at each step, or once if they can be computed here."""
+        held: dict[Term, str] = {}
+        for term in terms:
+            is_uniform = self.run.is_uniform(term)
+            element = type_name(term.dtype) if is_uniform else self.run.type(term.dtype)
+            is_fixed = term.free <= self.writer.known.keys()
+            name = self.writer.variable(
+                element, self.writer.hint(term), "" if is_fixed else f"[{self.steps}]"
+            )
+            name += "" if is_fixed else "[i]"
+            held[term] = name if is_uniform else self.run.lane(name)
+        return held
+
+    def fill(self, held: Held, hoisted: Held | None = None) -> None:
+        """Compute what `reserve` declared. `hoisted` holds parts of indices, by step."""
+
+        def assign(terms: Iterable[Term]) -> None:
+            for term in terms:
+                assert isinstance(term, Scalar)
+                run = Run(self.run.var) if self.run.is_uniform(term) else self.run
+                self.writer.evaluate(held[term].removesuffix("[e]"), term, run)
+
+        assign(term for term, name in held.items() if "[i]" not in name)
+        if moving := [term for term, name in held.items() if "[i]" in name]:
+            with self.loop():
+                self.writer.known.update(hoisted or {})
+                assign(moving)
+
+    def preload(self, loads: Iterable[Load], registers: int) -> dict[Term, str]:
+        """Issue together as many loads as fit in `registers`, the cheapest first."""
+        chosen = []
+        for load in sorted(loads, key=lambda load: self.registers([load])):
+            registers -= self.registers([load])
+            if registers >= 0:
+                chosen.append(load)
+        self.fill(held := self.reserve(chosen))
+        return held
+
+
+def may_reach(position: Index, extent: Size) -> bool:
+    limits = bounds(position)
+    return limits is None or not never_negative(extent - 1 - limits[1])
+
+
+def early_loads(roots: Sequence[Term]) -> list[Load]:
+    """The loads under `roots` that can be issued ahead of the arithmetic."""
+
+    def is_early(term: Term) -> bool:
+        late = Reduce | Supplied
+        return isinstance(term, Load) and not any(isinstance(x, late) for x in walk([term]))
+
+    terms = walk(roots, lambda term: not isinstance(term, Reduce) and not is_early(term))
+    return [term for term in terms if isinstance(term, Load) and is_early(term)]
+
+
+def tile_sweep(
+    writer: Writer, lines: Axis, along: Axis, chunk: int, width: int, clamps: bool = True
+) -> Sweep:
+    """Neighbouring threads take neighbouring chunks of a line, each in runs of `width`."""
+    chunks, runs = along.length // chunk, chunk // width
+    across = math.gcd(chunks, writer.threads)
+    down = math.gcd(writer.threads // across, lines.length)
+    per_line = chunks // across * runs
+    step = Var("i", lines.length // down * per_line)
+    thread, takes_part = writer.thread, ""
+    line = thread // across
+    if down * across < writer.threads:
+        line, takes_part = line % down, f"{writer.known[thread]} < {down * across}"
+    in_line = step % per_line
+    places = {
+        lines: line + step // per_line * down,
+        along: (thread % across + in_line // runs * across) * chunk + in_line % runs * width,
+    }
+    return Sweep(writer, step, places, Run(along.var, width), clamps, takes_part)

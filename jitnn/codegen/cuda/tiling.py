@@ -1,0 +1,167 @@
+"""Chooses a matrix kernel's tiles by a model of its cycles on one multiprocessor.
+
+Its figures are estimates, not measurements. Only their ratios matter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from jitnn.codegen.cuda.epilogue import results_bytes
+from jitnn.codegen.cuda.operands import tile_aligned, tile_bytes
+from jitnn.codegen.cuda.ranges import power_of_two
+from jitnn.ir.dtypes import F32, DType
+from jitnn.ir.target import GpuTarget
+
+_L2_BYTES_PER_CYCLE = 40
+_SHARED_BYTES_PER_CYCLE = 128
+_HALF_PRODUCTS_PER_CYCLE = 1024
+_BARRIER_CYCLES = 80
+_FIRST_TILE_CYCLES = 1200
+_JOIN_CYCLES = 1800
+_EPILOGUE_CYCLES_PER_POINT = 0.2
+_REGISTER_LOADER_PENALTY = 3
+_MOST_STAGES = 6
+_MOST_JOINED_POINTS = 64 * 64
+_PARTS = (2, 3, 4, 6, 8, 12, 16)
+INSTRUCTION_BYTES = 32
+"""The depth of one tensor-core instruction."""
+
+
+class Problem(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    dtype: DType
+    tf32: bool
+    copied: tuple[bool, bool]
+    """For each operand, whether its loader copies bytes."""
+    along_rows: tuple[bool, bool]
+    may_split: bool
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: tuple[int, int, int]
+    """Along rows, columns and depth."""
+    depth: int = 0
+    stages: int = 2
+    parts: int = 1
+    """The blocks that share a tile's depth."""
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps[0] * self.warps[1] * self.warps[2]
+
+    @property
+    def warp_shape(self) -> tuple[int, int, int]:
+        return (
+            self.rows // self.warps[0],
+            self.columns // self.warps[1],
+            self.depth // self.warps[2],
+        )
+
+
+_SHAPES = (
+    Tiling(128, 128, (2, 2, 1)),
+    Tiling(128, 64, (2, 2, 1)),
+    Tiling(128, 64, (4, 2, 1)),
+    Tiling(64, 128, (2, 2, 1)),
+    Tiling(64, 128, (2, 4, 1)),
+    Tiling(128, 32, (4, 1, 1)),
+    Tiling(128, 16, (4, 1, 1)),
+    Tiling(64, 64, (2, 2, 1)),
+    Tiling(64, 64, (2, 2, 2)),
+    Tiling(64, 48, (2, 1, 2)),
+    Tiling(64, 48, (2, 2, 2)),
+    Tiling(64, 32, (2, 1, 2)),
+    Tiling(32, 64, (1, 2, 2)),
+    Tiling(32, 48, (1, 1, 4)),
+    Tiling(32, 32, (1, 1, 4)),
+    Tiling(32, 32, (2, 2, 1)),
+    Tiling(32, 16, (1, 1, 4)),
+    Tiling(16, 64, (1, 4, 1)),
+    Tiling(16, 32, (1, 1, 4)),
+    Tiling(16, 16, (1, 1, 4)),
+)
+
+
+def shared_budget(target: GpuTarget) -> int:
+    """Where memory is plentiful, a block leaves half of it for another."""
+    return max(target.shared_bytes // 2 - 512, min(target.shared_bytes, 96 << 10))
+
+
+@lru_cache(1024)
+def choose_tiling(problem: Problem, target: GpuTarget) -> Tiling:
+    return min(candidates(problem, target), key=lambda x: _cycles(problem, x, target))
+
+
+def candidates(problem: Problem, target: GpuTarget) -> Iterator[Tiling]:
+    """Tilings that fit the registers and the shared memory."""
+    item = problem.dtype.itemsize
+    # Full float32 keeps three sets of sums, and a computing loader needs registers of its own.
+    most_sums = (
+        32 if problem.dtype == F32 and not problem.tf32 else 128 if all(problem.copied) else 64
+    )
+    for shape in _SHAPES:
+        rows, columns, _ = shape.warp_shape
+        slices = shape.warps[2]
+        line = min(128 if slices == 1 else 256, power_of_two(problem.depth * item))
+        shape = shape._replace(depth=max(line, slices * INSTRUCTION_BYTES) // item)
+        room = shared_budget(target) // _stage_bytes(problem, shape)
+        fits = room >= 2 and results_bytes(shape.rows, shape.columns, slices) <= target.shared_bytes
+        if not fits or rows * columns > 32 * most_sums:
+            continue
+        tiles, steps = _tiles(problem, shape), -(-problem.depth // shape.depth)
+        # A block that has its multiprocessor to itself needs a deep pipeline to hide the latency.
+        stages = _MOST_STAGES if tiles <= 2 * target.multiprocessors else 3
+        shape = shape._replace(stages=min(room, stages if any(problem.copied) else 2))
+        yield shape
+        if problem.may_split and shape.rows * shape.columns <= _MOST_JOINED_POINTS:
+            for parts in _PARTS:
+                if tiles * parts <= 2 * target.multiprocessors and 2 * parts <= steps:
+                    yield shape._replace(parts=parts)
+
+
+def _stage_bytes(problem: Problem, tiling: Tiling) -> int:
+    sides = zip((tiling.rows, tiling.columns), problem.along_rows, strict=True)
+    return sum(
+        tile_aligned(tile_bytes(x, tiling.depth, problem.dtype, along)) for x, along in sides
+    )
+
+
+def _tiles(problem: Problem, tiling: Tiling) -> int:
+    return problem.batch * -(-problem.rows // tiling.rows) * -(-problem.columns // tiling.columns)
+
+
+def _cycles(problem: Problem, tiling: Tiling, target: GpuTarget) -> float:
+    blocks = -(-_tiles(problem, tiling) * tiling.parts // target.multiprocessors)
+    at_once = min(blocks, 2)
+    line = tiling.depth * problem.dtype.itemsize
+    loaded = min(tiling.rows, problem.rows), min(tiling.columns, problem.columns)
+    lines = sum(
+        x * (1 if copied else _REGISTER_LOADER_PENALTY)
+        for x, copied in zip(loaded, problem.copied, strict=True)
+    )
+    read_by_warps = tiling.rows * tiling.warps[1] + tiling.columns * tiling.warps[0]
+    slowdown = 1 if problem.dtype != F32 else 2 if problem.tf32 else 6
+    points = tiling.rows * tiling.columns
+    *others, slowest = sorted(
+        (
+            lines * line / _L2_BYTES_PER_CYCLE,
+            (read_by_warps + tiling.rows + tiling.columns) * line / _SHARED_BYTES_PER_CYCLE,
+            points * tiling.depth * slowdown / _HALF_PRODUCTS_PER_CYCLE,
+        )
+    )
+    # More warps overlap the three kinds of work better.
+    step = slowest + (sum(others) / 4 + _BARRIER_CYCLES) * 128 / min(at_once * tiling.threads, 256)
+    steps = -(-problem.depth // (tiling.depth * tiling.parts))
+    epilogue = points * (_EPILOGUE_CYCLES_PER_POINT + 8 * tiling.warps[2] / _SHARED_BYTES_PER_CYCLE)
+    total = blocks * (steps * step + epilogue) + -(-blocks // at_once) * _FIRST_TILE_CYCLES
+    if tiling.parts > 1:
+        total += _JOIN_CYCLES + (tiling.parts + blocks) * 4 * points / _L2_BYTES_PER_CYCLE
+    return total

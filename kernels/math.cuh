@@ -1,0 +1,82 @@
+// The scalar functions and index helpers of generated kernels. Nothing here traps or overflows.
+#pragma once
+
+#include "hopper.cuh"
+
+#define INF __int_as_float(0x7f800000)
+
+// ---- Indices
+
+template <class T> INLINE T at_most(T x, T limit) { return x < limit ? x : limit; }
+template <class T> INLINE T floor_div(T x, T divisor) { return x / divisor - (x % divisor < 0); }
+template <class T> INLINE T floor_mod(T x, T divisor) { return x - floor_div(x, divisor) * divisor; }
+
+// 0 <= x < limit, in one comparison.
+INLINE bool in_range(int x, i64 limit) { return x >= 0 && x < limit; }
+INLINE bool in_range(i64 x, i64 limit) { return u64(x) < u64(limit); }
+
+// A position along an axis, counting from the end if negative. A bad one is reported, and gives 0.
+INLINE i64 checked_position(i64 position, i64 extent, i64* fault, bool counts = true) {
+  if (position >= -extent && position < extent) return position < 0 ? position + extent : position;
+  if (counts) atomicExch(reinterpret_cast<u64*>(fault), u64(position));
+  return 0;
+}
+
+// ---- Vectors
+
+template <int N, class T>
+INLINE Vec<T, N> splat(T x) {
+  Vec<T, N> vector;
+#pragma unroll
+  for (int e = 0; e < N; ++e) vector[e] = x;
+  return vector;
+}
+
+// Zeros, with no access, unless `valid`.
+template <int N, class T>
+INLINE Vec<T, N> load_vec(const T* from, bool valid) {
+  constexpr int BYTES = sizeof(T) * N;
+  if constexpr (BYTES % 4 == 0) {  // Whole words, or the compiler unpacks them to choose.
+    Vec<u32, BYTES / 4> words = {};
+    if (valid) words = load_vec<BYTES / 4>(reinterpret_cast<const u32*>(from));
+    return bit_cast<Vec<T, N>>(words);
+  } else {
+    return valid ? load_vec<N>(from) : Vec<T, N>{};
+  }
+}
+
+// ---- Integers. They wrap, and a zero divisor gives 0.
+
+template <class T> constexpr bool IS_SIGNED = T(-1) < T(0);
+template <class T> constexpr int BITS = 8 * sizeof(T);
+
+template <class T> INLINE T integer_add(T a, T b) { return T(u64(a) + u64(b)); }
+template <class T> INLINE T integer_sub(T a, T b) { return T(u64(a) - u64(b)); }
+template <class T> INLINE T integer_mul(T a, T b) { return T(u64(a) * u64(b)); }
+template <class T> INLINE T integer_neg(T a) { return integer_sub(T(0), a); }
+template <class T> INLINE T integer_min(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE T integer_max(T a, T b) { return a < b ? b : a; }
+template <class T> INLINE T integer_abs(T a) { return a > 0 ? a : IS_SIGNED<T> ? integer_neg(a) : a; }
+
+template <class T>
+INLINE T integer_div(T a, T b) {
+  return b == 0 ? T(0) : IS_SIGNED<T> && b == T(-1) ? integer_neg(a) : T(a / b);
+}
+
+template <class T>
+INLINE T integer_rem(T a, T b) { return b == 0 || (IS_SIGNED<T> && b == T(-1)) ? T(0) : T(a % b); }
+
+template <class T>
+INLINE T integer_shl(T a, T count) { return u64(count) < BITS<T> ? T(u64(a) << count) : T(0); }
+
+template <class T>
+INLINE T integer_shr(T a, T count) {
+  return u64(count) < BITS<T> ? T(a >> count) : IS_SIGNED<T> ? T(a >> (BITS<T> - 1)) : T(0);
+}
+
+// Truncates to the nearest value that T has. NaN gives 0.
+template <class T, class Float>
+INLINE T saturate(Float x) {
+  constexpr T LEAST = IS_SIGNED<T> ? T(1ull << (BITS<T> - 1)) : T(0), MOST = T(~LEAST);
+  return x != x ? T(0) : x <= Float(LEAST) ? LEAST : x >= Float(MOST) ? MOST : T(x);
+}

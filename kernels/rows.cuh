@@ -1,0 +1,48 @@
+// Joining the results of threads, and of blocks. The order is fixed, so results repeat exactly.
+#pragma once
+
+#include "math.cuh"
+
+// Joins the values of MEMBERS threads that lie STRIDE apart, and gives each of them the result.
+// The whole block calls it. Groups that span warps use one shared element for each thread.
+template <int MEMBERS, int STRIDE = 1, class T, class Join>
+INLINE T combine(T value, Join join) {
+  constexpr int SPAN = MEMBERS * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32;
+#pragma unroll
+  for (int bit = STRIDE; bit < SPAN && bit < 32; bit *= 2)
+    value = join(value, T(shuffle_xor(+value, bit)));
+  if constexpr (SPAN > STEP) {
+    T* values = shared_memory<T>();
+    __syncthreads();
+    values[threadIdx.x] = value;
+    __syncthreads();
+    values += threadIdx.x / SPAN * SPAN + threadIdx.x % STEP;
+    value = values[0];
+#pragma unroll
+    for (int other = STEP; other < SPAN; other += STEP) value = join(value, values[other]);
+  }
+  return value;
+}
+
+template <int MEMBERS, int STRIDE = 1, class T, int N, class Join>
+INLINE T combine(Vec<T, N> lanes, Join join) {
+  T value = lanes[0];
+#pragma unroll
+  for (int e = 1; e < N; ++e) value = join(value, lanes[e]);
+  return combine<MEMBERS, STRIDE>(value, join);
+}
+
+// True in the last of `blocks` blocks to get here, which then sees what the others wrote before.
+// It overwrites the first word of shared memory, and leaves the counter at zero.
+INLINE bool is_last_block(u32* counter, u32 blocks) {
+  u32* ticket = shared_memory<u32>();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    *ticket = take_ticket(counter);
+    if (*ticket == blocks - 1) *counter = 0;
+  }
+  __syncthreads();
+  const bool is_last = *ticket == blocks - 1;
+  __syncthreads();
+  return is_last;
+}
