@@ -1,0 +1,128 @@
+"""Traces a parsed graph: applies each node's mapping to the values so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+
+from jitnn.frontends.onnx.graph import Body, Node
+from jitnn.frontends.onnx.registry import Operator, Takes
+from jitnn.frontends.onnx.types import AnyTensor, Narrow, Traced, stored, tagged, tensors_in
+from jitnn.ir.errors import ModelError, ShapeError
+from jitnn.ops import Tensor
+from jitnn.ops.builder import source_operation
+
+_MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+"""What Python raises in a mapping that meets, say, a list of the wrong length."""
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self._frames: list[tuple[Body, dict[str, Traced]]] = []
+        self._held: list[Any] = []
+        self._nodes: list[Node] = []
+
+    def live_values(self) -> list[Tensor]:
+        values = [value for _, frame in self._frames for value in frame.values()]
+        return list(dict.fromkeys(tensors_in(values + self._held)))
+
+    @contextmanager
+    def holding(self, values: list[Any]) -> Iterator[None]:
+        """Counts the contents of a list as live, for a loop that gathers them."""
+        self._held.append(values)
+        try:
+            yield
+        finally:
+            self._held.pop()
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Attributes ops to the current node. Those of its subgraphs stand for themselves."""
+        node = self._nodes[-1]
+        with source_operation(node.kind, node.place):
+            try:
+                yield
+            except _MISFITS as error:
+                raise ShapeError(f"its inputs or attributes do not fit: {error}") from error
+
+    def call(self, body: Body, arguments: Sequence[Traced]) -> list[Traced]:
+        if len(arguments) != len(body.inputs):
+            with self.own_work():
+                raise ModelError(f"its body takes {len(body.inputs)} inputs, not {len(arguments)}")
+        return self.run(body, dict(zip(body.inputs, arguments, strict=True)))
+
+    def run(self, body: Body, inputs: Mapping[str, Traced]) -> list[Traced]:
+        values = dict(inputs)
+        self._frames.append((body, values))
+        try:
+            for node in body.nodes:
+                values.update(zip(node.outputs, self._apply(node), strict=False))
+                for name in node.last_to_read:
+                    values.pop(name, None)
+            return [self._lookup(name) for name in body.outputs]
+        finally:
+            self._frames.pop()
+
+    def _lookup(self, name: str) -> Traced:
+        for body, values in reversed(self._frames if name else []):
+            if name in values:
+                return values[name]
+            if name in body.weights:
+                return body.weights[name].traced()
+        return None
+
+    def _apply(self, node: Node) -> Sequence[Traced]:
+        inputs, action = [self._lookup(name) for name in node.inputs], node.action
+        self._nodes.append(node)
+        try:
+            if isinstance(action, Body):
+                return self._call_function(action, inputs)
+            if isinstance(action, Operator) and node.subgraphs:
+                return _listed(node, action.function(*inputs, **node.attributes, interpreter=self))
+            with self.own_work():
+                if isinstance(action, Operator):
+                    return _listed(node, _apply_mapping(action, inputs, node.attributes))
+                assert action is not None
+                return self._call_function(action(tuple(map(_serialised_type, inputs))), inputs)
+        finally:
+            self._nodes.pop()
+
+    def _call_function(self, body: Body, inputs: list[Traced]) -> list[Traced]:
+        return self.call(body, inputs + [None] * (len(body.inputs) - len(inputs)))
+
+
+def _apply_mapping(mapping: Operator, inputs: list[Any], attributes: Mapping[str, Any]) -> Any:
+    if mapping.takes is Takes.BITS and isinstance(inputs[0], Narrow):
+        dtype = inputs[0].dtype
+        bits = [stored(x) if isinstance(x, Narrow) and x.dtype == dtype else x for x in inputs]
+        moved = _apply_mapping(mapping, bits, attributes)
+        return tuple(tagged(x, dtype) for x in (moved if isinstance(moved, tuple) else [moved]))
+    if mapping.takes is not Takes.ANYTHING:
+        for x in inputs:
+            if isinstance(x, Narrow | list):
+                found = x.dtype if isinstance(x, Narrow) else "a sequence"
+                raise ShapeError(f"it does not take {found} as an input")
+    return mapping.function(*inputs, **attributes)
+
+
+def _listed(node: Node, result: Any) -> Sequence[Traced]:
+    """Several outputs come as a tuple, since a list is a sequence."""
+    results = result if isinstance(result, tuple) else (result,)
+    if any(node.outputs[len(results) :]):
+        raise ModelError(f"it gives {len(results)} outputs here, not {len(node.outputs)}")
+    return results
+
+
+def _serialised_type(x: Traced) -> bytes:
+    proto = onnx.TypeProto()
+    if isinstance(x, AnyTensor):
+        shape = [size if isinstance(size, int) else None for size in x.shape]
+        code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        proto = onnx.helper.make_tensor_type_proto(code, shape)
+    elif x is not None:
+        element = onnx.TypeProto.FromString(_serialised_type(x[0] if x else None))
+        proto = onnx.helper.make_sequence_type_proto(element)
+    return bytes(proto.SerializeToString())

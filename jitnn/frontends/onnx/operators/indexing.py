@@ -1,0 +1,100 @@
+"""Gathers, scatters and running totals."""
+
+from __future__ import annotations
+
+from jitnn import ops
+from jitnn.frontends.onnx.registry import Takes, operator
+from jitnn.frontends.onnx.types import one_int
+from jitnn.ir import sizes
+from jitnn.ir.errors import ShapeError
+from jitnn.ops import Tensor
+from jitnn.ops.creation import coordinates
+from jitnn.ops.indexing import cumulative, scatter_at, take_at
+from jitnn.ops.rules import axis_of
+
+_REDUCTIONS = ("none", "add", "mul", "min", "max")
+
+
+@operator("Gather", takes=Takes.BITS)
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return ops.take(x, indices, axis)
+
+
+@operator("GatherElements", takes=Takes.BITS)
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return ops.take_along_axis(x, indices, axis)
+
+
+def _tuples(x: Tensor, indices: Tensor, batch: int) -> tuple[list[Tensor], range]:
+    """The columns of `indices`, shaped to broadcast over the slices that they pick; and the axes
+    of those slices, which follow the axes of the tuples."""
+    count = sizes.fixed(indices.shape[axis_of(-1, indices.ndim)])
+    rest = x.ndim - batch - count
+    if rest < 0 or not 0 <= batch < indices.ndim:
+        raise ShapeError(f"indices {indices!r} with {batch} batch axes do not fit {x!r}")
+    shape = indices.shape[:-1] + (1,) * rest
+    columns = [indices[..., column].reshape(shape) for column in range(count)]
+    return columns, range(indices.ndim - 1, len(shape))
+
+
+@operator("GatherND", takes=Takes.BITS)
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    columns, kept = _tuples(x, indices, batch_dims)
+    sources = (*range(batch_dims), *[None] * len(columns), *kept)
+    return take_at(x, sources, columns, indices.shape[:-1] + x.shape[batch_dims + len(columns) :])
+
+
+@operator("ScatterND", takes=Takes.BITS, reduction=_REDUCTIONS)
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    columns, kept = _tuples(x, indices, 0)
+    if not sizes.same_shape(updates.shape, indices.shape[:-1] + x.shape[len(columns) :]):
+        raise ShapeError(f"updates {updates!r} do not fit indices {indices!r} into {x!r}")
+    sources = (*[None] * len(columns), *kept)
+    return scatter_at(x, sources, columns, updates, None if reduction == "none" else reduction)
+
+
+@operator("ScatterElements", "Scatter", takes=Takes.BITS, reduction=_REDUCTIONS)
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
+) -> Tensor:
+    return ops.put_along_axis(x, indices, updates, axis, None if reduction == "none" else reduction)
+
+
+@operator("TensorScatter", takes=Takes.BITS, mode=("linear", "circular"))
+def tensor_scatter(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
+) -> Tensor:
+    axis = axis_of(axis, cache.ndim)
+    positions = coordinates(update.shape, axis)
+    if starts is not None:
+        positions += starts.reshape(-1, *[1] * (cache.ndim - 1))
+    if mode == "circular":
+        positions %= cache.shape[axis]
+    return ops.put_along_axis(cache, ops.broadcast_to(positions, update.shape), update, axis)
+
+
+@operator("ReverseSequence", batch_axis=(0, 1), time_axis=(0, 1))
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+    time = coordinates(x.shape, time_axis)
+    ends = lengths.astype(time.dtype).reshape([-1 if a == batch_axis else 1 for a in range(x.ndim)])
+    positions = ops.where(time < ends, ends - 1 - time, time)
+    return ops.take_along_axis(x, ops.broadcast_to(positions, x.shape), time_axis)
+
+
+def _running(function: str, x: Tensor, axis: int, exclusive: int, reverse: int) -> Tensor:
+    axis, step = axis_of(axis, x.ndim), -1 if reverse else 1
+    x = ops.slice(x, axis, step=step)
+    if exclusive:
+        shift = [(1, -1) if a == axis else (0, 0) for a in range(x.ndim)]
+        x = ops.pad(x, shift, int(function == "mul"))
+    return ops.slice(cumulative(function, x, axis), axis, step=step)
+
+
+@operator("CumSum")
+def cumsum(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
+    return _running("add", x, one_int(axis), exclusive, reverse)
+
+
+@operator("CumProd")
+def cumprod(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
+    return _running("mul", x, one_int(axis), exclusive, reverse)

@@ -1,0 +1,110 @@
+"""Normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnn import ops
+from jitnn.frontends.onnx.registry import operator
+from jitnn.ir import sizes
+from jitnn.ir.dtypes import F32, compute_type
+from jitnn.ir.errors import ShapeError
+from jitnn.ops import Tensor
+from jitnn.ops.rules import axis_of
+from jitnn.ops.windows import pool
+
+
+def _trailing_axes(x: Tensor, axis: int) -> range:
+    return range(axis_of(axis, x.ndim), x.ndim)
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def moments(x: Tensor, axes: Sequence[int], keepdims: bool) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, in at least float32."""
+    wide = x.astype(compute_type(x.dtype))
+    deviation = wide - wide.mean(axes, True)
+    return wide.mean(axes, keepdims), (deviation * deviation).mean(axes, keepdims)
+
+
+@operator("LayerNormalization", ignores=["stash_type"])
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    outputs: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    axes = _trailing_axes(x, axis)
+    result = ops.layer_norm(x, scale, bias, axis=axes, epsilon=epsilon)
+    if not any(outputs[1:]):
+        return (result,)
+    mean, variance = moments(x, axes, True)
+    return result, mean.astype(F32), ops.rsqrt(variance + epsilon).astype(F32)
+
+
+@operator("RMSNormalization", "SimplifiedLayerNormalization", ignores=["stash_type"])
+def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
+    normal = ops.rms_norm(x, axis=_trailing_axes(x, axis), epsilon=epsilon)
+    return normal.astype(scale.dtype) * scale
+
+
+@operator("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    scale, bias = _per_channel(scale, x), _per_channel(bias, x)
+    return ops.layer_norm(x, scale, bias, axis=range(2, x.ndim), epsilon=epsilon)
+
+
+@operator("GroupNormalization", ignores=["stash_type"])
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, opset: int
+) -> Tensor:
+    images, channels, *spatial = x.shape
+    if num_groups < 1 or not sizes.equal(channels % num_groups, 0):
+        raise ShapeError(f"num_groups must divide the channels of {x!r}, unlike {num_groups}")
+    groups = x.reshape(images, num_groups, channels // num_groups, *spatial)
+    normal = ops.layer_norm(groups, axis=range(2, groups.ndim), epsilon=epsilon)
+    # Before opset 21 there is one scale and one bias for each group.
+    normal = normal if opset < 21 else normal.reshape(x.shape)
+    return (normal * _per_channel(scale, normal) + _per_channel(bias, normal)).reshape(x.shape)
+
+
+@operator("BatchNormalization", ignores=["spatial"])
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float,
+    momentum: float,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    if not training_mode:
+        return (ops.batch_norm(x, mean, variance, scale, bias, epsilon=epsilon),)
+    current = moments(x, [0, *range(2, x.ndim)], False)
+    running = [
+        old * momentum + new.astype(old.dtype) * (1 - momentum)
+        for old, new in zip((mean, variance), current, strict=True)
+    ]
+    return ops.batch_norm(x, *current, scale, bias, epsilon=epsilon), *running
+
+
+@operator("LpNormalization", p=(1, 2))
+def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
+    wide = x.astype(compute_type(x.dtype))
+    norm = abs(wide).sum(axis, True) if p == 1 else ops.sqrt((wide * wide).sum(axis, True))
+    return ops.where(norm == 0, 0, wide / norm).astype(x.dtype)
+
+
+@operator("LRN")
+def local_response(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
+    wide = x.astype(compute_type(x.dtype))
+    squares = (wide * wide).reshape(x.shape[0], 1, x.shape[1], -1)
+    total = pool("add", squares, (size, 1), 1, [((size - 1) // 2, size // 2), 0], 1)
+    return (wide / (total.reshape(x.shape) * (alpha / size) + bias) ** beta).astype(x.dtype)

@@ -1,0 +1,62 @@
+"""The table of operators.
+
+A mapping takes a node's inputs by position and its attributes by name, so one parameter serves
+an attribute that later became an input. Defaults come from the schema of the model's opset. It
+may also ask for `opset`, for `outputs` (whether each is wanted) and for the `interpreter`.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MICROSOFT = "com.microsoft"
+CONTEXT = frozenset({"opset", "outputs", "interpreter"})
+
+
+class Takes(enum.Enum):
+    TENSORS = enum.auto()
+    BITS = enum.auto()
+    """Only moves the elements of its first input, so narrow types pass through as their bits."""
+    ANYTHING = enum.auto()
+    """Narrow tensors, sequences and optionals too."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    takes: Takes
+    ignores: Collection[str]
+    """Attributes that make no difference to the result."""
+    choices: Mapping[str, Collection[Any]]
+    """The values that are implemented, of the attributes that select a mode."""
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+
+OPERATORS: dict[tuple[str, str], Operator] = {}
+"""By domain and name."""
+
+
+def operator(
+    *names: str,
+    domain: str = "",
+    takes: Takes = Takes.TENSORS,
+    ignores: Collection[str] = (),
+    **choices: Collection[Any],
+) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        for name in names:
+            assert (domain, name) not in OPERATORS, name
+            OPERATORS[domain, name] = Operator(function, takes, ignores, choices)
+        return function
+
+    return register

@@ -1,0 +1,43 @@
+"""Padding with a tensor's own elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnn.ir import sizes
+from jitnn.ir.errors import ShapeError
+from jitnn.ir.index import Size
+from jitnn.ops import elementwise as ew
+from jitnn.ops import views
+from jitnn.ops.builder import as_tensor, op
+from jitnn.ops.creation import arange
+from jitnn.ops.indexing import take
+from jitnn.ops.tensor import Tensor, TensorLike
+
+MODES = ("edge", "reflect", "symmetric", "wrap")
+
+
+def folded_positions(positions: Tensor, size: Size, mode: str) -> Tensor:
+    """Which element of an axis shows at integer positions that may lie beyond its ends."""
+    if mode == "edge" or size == 1:
+        return ew.clip(positions, 0, size - 1)
+    if mode == "wrap":
+        return positions % size
+    repeated = int(mode == "symmetric")
+    period = sizes.maximum(2 * (size - 1 + repeated), 1)
+    return ew.minimum(positions % period, period - repeated - positions % period)
+
+
+@op
+def pad_from_edges(x: TensorLike, amounts: Sequence[Sequence[Size]], mode: str) -> Tensor:
+    """As `numpy.pad` in one of `MODES`. A negative amount crops, before any padding."""
+    x = as_tensor(x)
+    if mode not in MODES or len(amounts) != x.ndim:
+        raise ShapeError(f"{x!r} needs {x.ndim} pairs of amounts, and a mode among {MODES}")
+    for axis, (before, after) in enumerate(amounts):
+        end = sizes.maximum(x.shape[axis] + sizes.minimum(after, 0), 0)
+        x = views.slice(x, axis, sizes.maximum(-before, 0), end)
+        before, after, size = sizes.maximum(before, 0), sizes.maximum(after, 0), x.shape[axis]
+        if before != 0 or after != 0:
+            x = take(x, folded_positions(arange(-before, size + after), size, mode), axis)
+    return x
