@@ -1,0 +1,103 @@
+"""What expressions cost, and how they move through memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from jitnn.codegen.cpu.transcendental import VECTORISED
+from jitnn.ir.functions import FUNCTIONS
+from jitnn.ir.index import (
+    Expr,
+    FloorDiv,
+    Index,
+    Size,
+    Var,
+    ceil_div,
+    product,
+    stride,
+    vector_access,
+)
+from jitnn.ir.kernel import Store
+from jitnn.ir.scalar import Call, Load, Reduce, Scalar
+from jitnn.ir.terms import substitute, walk
+
+_CHEAP = "neg abs not add sub mul min max and or xor shl shr eq ne lt le floor ceil trunc rint"
+_FUNCTION_COSTS = (
+    dict.fromkeys(FUNCTIONS, 300)
+    | dict.fromkeys(VECTORISED, 20)
+    | dict.fromkeys(["div", "sqrt"], 8)
+    | dict.fromkeys(_CHEAP.split(), 1)
+)
+_TASK_COST = 24_000
+"""About four microseconds, in vector instructions: less is not worth handing to another thread."""
+
+
+@lru_cache(1 << 12)
+def run_stride(x: Index, var: Var, alignment: int) -> Index | None:
+    """The stride of x along `var`, between neighbouring multiples of `alignment`, if it has one."""
+    if not isinstance(x, Expr) or var not in x.free:
+        return 0
+    step = stride(x, var)
+    return vector_access(x, var, alignment)[0] if step is None and alignment > 1 else step
+
+
+def accesses(roots: Iterable[Any]) -> list[Load | Store]:
+    return [term for term in walk(roots) if isinstance(term, Load | Store)]
+
+
+def scattered(roots: Iterable[Any], var: Var, lanes: int) -> int:
+    """How many loads and stores would go lane by lane if `var` were vectorised."""
+    return sum(run_stride(x.offset, var, lanes) not in (0, 1) for x in accesses(roots))
+
+
+def is_contiguous(roots: Sequence[Any], var: Var, lanes: int) -> bool:
+    """Whether vectors along `var` load something, and everything in one piece."""
+    strides = {run_stride(x.offset, var, lanes) for x in accesses(roots)}
+    return strides - {0} == {1}
+
+
+def cost(roots: Iterable[Any]) -> Size:
+    """Roughly the instructions for one vector of results."""
+    total: Size = 0
+    for term in walk(roots, lambda term: not isinstance(term, Reduce)):
+        if isinstance(term, Reduce):
+            total += points(term.axes) * cost([term.body])
+        elif isinstance(term, Call):
+            total += _FUNCTION_COSTS[term.function]
+        elif isinstance(term, Load | Store):
+            total += 4
+    return total + 1
+
+
+def is_costly(term: Scalar) -> bool:
+    return isinstance(term, Call) and _FUNCTION_COSTS[term.function] > 1
+
+
+def points(axes: Iterable[Var]) -> Size:
+    return product(axis.extent for axis in axes)
+
+
+def task_count(work: Size, lanes: int) -> Size:
+    """`work` is a `cost` times the number of elements."""
+    return ceil_div(work, _TASK_COST * lanes)
+
+
+def _divisions(roots: Any) -> int:
+    return sum(isinstance(term, FloorDiv) for term in walk([roots]))
+
+
+def merge_axes(
+    axes: Sequence[Var], stores: tuple[Store, ...]
+) -> tuple[list[Var], tuple[Store, ...]]:
+    """Join the last axes into one for as long as memory runs straight through them."""
+    axes = list(axes)
+    while len(axes) > 1:
+        outer, inner = axes[-2:]
+        joined = Var(f"{outer.name}.{inner.name}", outer.extent * inner.extent)
+        merged = substitute(stores, {outer: joined // inner.extent, inner: joined % inner.extent})
+        if _divisions(merged) > _divisions(stores):
+            break
+        axes[-2:], stores = [joined], merged
+    return axes, stores

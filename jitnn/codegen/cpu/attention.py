@@ -1,0 +1,155 @@
+"""Attention, with a running softmax.
+
+A block of keys and values is staged once for many rows. Each tile of rows then goes through both
+products, and its scores never leave the first-level cache.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from jitnn.codegen.cpu.analysis import task_count
+from jitnn.codegen.cpu.builder import Int, Value, ceil_div, least, select
+from jitnn.codegen.cpu.frame import Frame
+from jitnn.codegen.cpu.memory import read, write
+from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, panel_width
+from jitnn.codegen.cpu.point import Point
+from jitnn.codegen.cpu.reduction import across
+from jitnn.codegen.cpu.staging import Span, in_place, stage
+from jitnn.codegen.cpu.transcendental import at_least, exp_of_negative
+from jitnn.ir.dtypes import F32
+from jitnn.ir.index import Size, Var
+from jitnn.ir.kernel import ACCUMULATOR, AttentionKernel
+
+_BLOCK_ROWS = 32 * ROWS
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+def _static(var: Var) -> int:
+    assert isinstance(var.extent, int)
+    return var.extent
+
+
+class Attention:
+    def __init__(self, frame: Frame, kernel: AttentionKernel) -> None:
+        self.frame, self.kernel, self.f = frame, kernel, frame.function
+        self.origin, machine = Point(frame), frame.machine
+        self.lanes = machine.lanes
+        self.depth, self.channels = _static(kernel.depth), _static(kernel.channel)
+        self.scorer = Microkernel(
+            machine, panel_width(machine, kernel.key.extent), kernel.row.extent
+        )
+        self.mixer = Microkernel(machine, panel_width(machine, self.channels), kernel.row.extent)
+        self.block_keys = 256 if self.depth + self.channels <= 128 else 128
+        channels = self.channels + -self.channels % self.mixer.width
+        self.key_rows, self.value_rows = self.depth + self.lanes, self.block_keys + self.lanes
+        self.keys = frame.scratch(self.key_rows * self.block_keys)
+        self.values = frame.scratch(self.value_rows * channels)
+        self.scores = Matrix(frame.scratch(ROWS * self.block_keys), self.block_keys)
+        self.results = Matrix(frame.scratch(_BLOCK_ROWS * channels), channels)
+        self.peaks = frame.scratch(_BLOCK_ROWS)
+        self.totals = Matrix(frame.scratch(_BLOCK_ROWS * self.lanes), self.lanes)
+
+    def emit(self) -> Size:
+        kernel, f = self.kernel, self.f
+        batches, rows, keys = (
+            self.origin.index(var.extent) for var in (kernel.batch, kernel.row, kernel.key)
+        )
+        for (batch,), first, last in self.frame.share([batches, ceil_div(rows, ROWS)]):
+            point = self.origin.at({kernel.batch: batch})
+            step = ceil_div(last - first, ceil_div(last - first, _BLOCK_ROWS // ROWS))
+            with f.loop(first, last, step) as tile:
+                block = Span(kernel.row, tile * ROWS, least(least(tile + step, last) * ROWS, rows))
+                queries = self._queries(point, block)
+                with f.loop(0, keys, self.block_keys) as key:
+                    span = Span(kernel.key, key, least(key + self.block_keys, keys))
+                    self._attend(point, block, span, queries)
+                self._finish(point, block)
+        pairs = kernel.batch.extent * (kernel.row.extent + 8) * kernel.key.extent
+        return task_count(pairs * (self.depth + self.channels + 32), self.lanes)
+
+    def _queries(self, point: Point, rows: Span) -> Matrix:
+        depths = Span(self.kernel.depth, 0, self.depth)
+        matrix = in_place(point, self.kernel.queries, rows, depths)
+        if matrix is None:
+            stride = self.depth + -self.depth % self.lanes
+            matrix = Matrix(self.frame.scratch((_BLOCK_ROWS + self.lanes) * stride), stride)
+            stage(point, self.kernel.queries, rows, depths, matrix)
+        return matrix
+
+    def _attend(self, point: Point, rows: Span, keys: Span, queries: Matrix) -> None:
+        kernel, f, scorer, mixer = self.kernel, self.f, self.scorer, self.mixer
+        with f.loop(keys.start, keys.stop, scorer.width) as key:
+            panel = Matrix(self.keys.offset((key - keys.start) * self.key_rows), scorer.width)
+            part = Span(keys.var, key, least(key + scorer.width, keys.stop))
+            stage(point, kernel.keys, Span(kernel.depth, 0, self.depth), part, panel)
+        with f.loop(0, self.channels, mixer.width) as channel:
+            panel = Matrix(self.values.offset(channel * self.value_rows), mixer.width)
+            part = Span(kernel.channel, channel, least(channel + mixer.width, self.channels))
+            stage(point, kernel.values, keys, part, panel)
+        with f.loop(0, rows.length, ROWS) as tile:
+            count = least(rows.length - tile, ROWS)
+            with f.loop(0, keys.length, scorer.width) as key:
+                right = self.keys.offset(key * self.key_rows)
+                scorer.multiply(queries.at(tile), count, right, self.depth, self.scores.at(0, key))
+            self._softmax(point, rows.start, tile, count, keys)
+            with f.loop(0, self.channels, mixer.width) as channel:
+                right = self.values.offset(channel * self.value_rows)
+                results = self.results.at(tile, channel)
+                mixer.multiply(self.scores, count, right, keys.length, results, keys.start > 0)
+
+    def _softmax(self, point: Point, first_row: Int, tile: Value, count: Int, keys: Span) -> None:
+        """Turns scores into weights, and rescales what earlier keys gave.
+
+        A row's peak ignores NaN, which reaches the result through its weight. It is never below
+        the lowest float, so that keys at -inf weigh 0 even while no other has been seen.
+        """
+        f, lanes, later = self.f, self.lanes, self.f.lift(keys.start > 0)
+        latest = self.frame.scratch(ROWS)
+        with f.loop(0, count) as row:
+            peak = [f.constant(_LOWEST, "float", lanes)]
+            here = point.at({self.kernel.row: first_row + tile + row})
+            for at in here.sweep(keys.var, lanes, keys.start, keys.stop, peak):
+                address = self.scores.at(row, at.index(keys.var) - keys.start).address
+                score = at.given({ACCUMULATOR: read(address, "float", lanes)}).operand(
+                    self.kernel.score
+                )
+                score = score if at.mask is None else select(at.mask, score, -math.inf)
+                write(address, score)
+                peak[0] = at_least(peak[0], score)
+            while (half := peak[0].lanes // 2) > 0:
+                peak[0] = at_least(peak[0].part(0, half), peak[0].part(half, half))
+            write(latest.offset(row), peak[0])
+        with f.loop(0, count) as row:
+            peak_at, total_at = self.peaks.offset(tile + row), self.totals.at(tile + row).address
+            state = [read(latest.offset(row)), f.constant(0, "float", lanes)]
+            with f.when(later, state):
+                before = read(peak_at)
+                state[0] = at_least(state[0], before)
+                scale = exp_of_negative(before - state[0])
+                state[1] = read(total_at, "float", lanes) * scale
+                with f.loop(0, self.channels, lanes) as channel:
+                    address = self.results.at(tile + row, channel).address
+                    write(address, read(address, "float", lanes) * scale)
+            highest = state.pop(0)
+            with f.loop(0, keys.length, lanes, state) as key:
+                address = self.scores.at(row, key).address
+                weight = exp_of_negative(read(address, "float", lanes) - highest)
+                write(address, weight)
+                state[0] += weight
+            write(peak_at, highest)
+            write(total_at, state[0])
+
+    def _finish(self, point: Point, rows: Span) -> None:
+        kernel = self.kernel
+        with self.f.loop(0, rows.length) as row:
+            total = across("add", F32, read(self.totals.at(row).address, "float", self.lanes))
+            scale = total.like(1) / total
+            for at in point.at({rows.var: rows.start + row}).sweep(kernel.channel, self.lanes):
+                address = self.results.at(row, at.index(kernel.channel)).address
+                result = read(address, "float", self.lanes) * scale
+                if kernel.zero_nan_rows:
+                    result = select(total > 0, result, 0)
+                at.given({ACCUMULATOR: result}).store(kernel.stores)

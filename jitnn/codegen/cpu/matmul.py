@@ -1,0 +1,166 @@
+"""Matrix products and convolutions.
+
+A unit of work is a block of rows times a panel of columns. The block of the left operand stays in
+the second-level cache while panels pass it, and each panel is fetched during the one before.
+"""
+
+from __future__ import annotations
+
+from jitnn.codegen.cpu.analysis import is_contiguous, task_count
+from jitnn.codegen.cpu.arithmetic import element_of
+from jitnn.codegen.cpu.builder import Int, Value, ceil_div, least, most, select
+from jitnn.codegen.cpu.frame import Frame
+from jitnn.codegen.cpu.memory import read, write
+from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, Prefetch, panel_width
+from jitnn.codegen.cpu.point import Point
+from jitnn.codegen.cpu.staging import Span, in_place, row_stride, stage
+from jitnn.ir import index
+from jitnn.ir.dtypes import F32
+from jitnn.ir.index import Size, Var
+from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel
+from jitnn.ir.scalar import Load, Scalar
+from jitnn.ir.terms import substitute
+
+_DEPTH_BLOCK = 768
+_LEFT_FLOATS = 48 << 10
+_SUM_FLOATS = 32 << 10
+_MAX_TILES = 24
+
+
+def _round_up(x: int, multiple: int) -> int:
+    return x + -x % multiple
+
+
+class Matmul:
+    def __init__(self, frame: Frame, kernel: MatmulKernel) -> None:
+        self.frame, self.kernel, self.f = frame, kernel, frame.function
+        self.origin = Point(frame)
+        self.lanes = frame.machine.lanes
+        self.width = panel_width(frame.machine, kernel.column.extent)
+        dtype = kernel.right.dtype if kernel.packed else F32
+        self.micro = Microkernel(frame.machine, self.width, kernel.row.extent, dtype)
+        self.rows, self.columns, self.depth = (
+            self.origin.index(var.extent) for var in (kernel.row, kernel.column, kernel.depth)
+        )
+        self.depth_block = _DEPTH_BLOCK
+        if isinstance(self.depth, int):
+            blocks = -(-self.depth // _DEPTH_BLOCK)
+            self.depth_block = _round_up(-(-self.depth // blocks), 16)
+        self.one_pass = isinstance(self.depth, int) and self.depth <= self.depth_block
+        self.tiles = min(_LEFT_FLOATS // (ROWS * self.depth_block), _MAX_TILES)
+        self.panels = ceil_div(self.columns, self.width)
+        self.stages_left = row_stride(kernel.left, kernel.row, kernel.depth) is None
+
+    def emit(self) -> Size:
+        kernel = self.kernel
+        batches = self.origin.index(kernel.batch.extent)
+        tiles = ceil_div(self.rows, ROWS)
+        enough = ceil_div(4 * self.frame.machine.threads, batches * self.panels)
+        blocks = most(ceil_div(tiles, self.tiles), least(tiles, enough))
+        for (batch, block), first, last in self.frame.share([batches, blocks, self.panels]):
+            start, stop = (tiles * (block + i) // blocks * ROWS for i in (0, 1))
+            rows = Span(kernel.row, start, least(stop, self.rows))
+            self._block(self.origin.at({kernel.batch: batch}), rows, first, last)
+        outputs = kernel.batch.extent * (kernel.row.extent + 8) * kernel.column.extent
+        return task_count(outputs * (kernel.depth.extent + 8), self.lanes)
+
+    def _block(self, point: Point, rows: Span, first: Value, last: Value) -> None:
+        """With one pass over the depth, sums go straight to the epilogue. Else they wait."""
+        f, block_floats = self.f, self.tiles * ROWS * self.width
+        group = 1 << 40 if self.one_pass else _SUM_FLOATS // block_floats
+        waiting = self.frame.scratch(ROWS * self.width if self.one_pass else group * block_floats)
+        with f.loop(first, last, group) as start, f.loop(0, self.depth, self.depth_block) as k:
+            stop = least(start + group, last)
+            depths = Span(self.kernel.depth, k, least(k + self.depth_block, self.depth))
+            if self.one_pass:
+                depths = Span(self.kernel.depth, 0, self.depth)
+            finishes = depths.stop >= self.depth
+            left = self._left(point, rows, depths)
+            with f.loop(start, stop) as panel:
+                column = panel * self.width
+                columns = Span(self.kernel.column, column, least(column + self.width, self.columns))
+                if self.kernel.packed:
+                    right = self._packed(point, panel, k)
+                    onward = (panel + 1 < stop) | finishes
+                    following = select(
+                        onward,
+                        self._packed(point, panel + 1, select(panel + 1 < stop, k, 0)),
+                        self._packed(point, start, depths.stop),
+                    )
+                else:
+                    right, following = self._staged_right(point, depths, columns), None
+                with f.loop(0, rows.length, ROWS) as row:
+                    count = least(rows.length - row, ROWS)
+                    sums = Matrix(waiting, self.width)
+                    if not self.one_pass:
+                        sums = sums.at((panel - start) * (self.tiles * ROWS) + row)
+                    ahead = None
+                    if following is not None:
+                        ahead = Prefetch(following, row // ROWS, ceil_div(rows.length, ROWS))
+                    adds = not self.one_pass and k > 0
+                    self.micro.multiply(
+                        left.at(row), count, right, depths.length, sums, adds, ahead
+                    )
+                    with f.when(finishes):
+                        tile = Span(rows.var, rows.start + row, rows.start + row + count)
+                        self._epilogue(point, tile, columns, sums)
+
+    def _packed(self, point: Point, panel: Int, k: Int) -> Value:
+        kernel = self.kernel
+        assert isinstance(kernel.right, Load)
+        corner = point.at({kernel.column: 0, kernel.depth: 0})
+        start = corner.address(kernel.right.buffer, kernel.right.offset)
+        return start.offset((panel * self.depth + k) * self.width, element_of(kernel.right.dtype))
+
+    def _staged_right(self, point: Point, depths: Span, columns: Span) -> Value:
+        panel = self.frame.scratch((self.depth_block + self.lanes) * self.width)
+        stage(point, self.kernel.right, depths, columns, Matrix(panel, self.width))
+        return panel
+
+    def _left(self, point: Point, rows: Span, depths: Span) -> Matrix:
+        kernel = self.kernel
+        if (matrix := in_place(point, kernel.left, rows, depths)) is not None:
+            return matrix
+        # The extra line is room for overhanging vectors, and spreads the rows over the cache.
+        stride = self.depth_block + 16
+        block = Matrix(self.frame.scratch((self.tiles * ROWS + self.lanes) * stride), stride)
+        taps = index.exact_quotient(kernel.depth.extent, kernel.channels)
+        if taps is not None and taps != 1:
+            tap, channel = Var("tap", taps), Var("channel", kernel.channels)
+            left = substitute(kernel.left, {kernel.depth: tap * kernel.channels + channel})
+            if is_contiguous([left], channel, 1):
+                self._stage_taps(point, left, rows, depths, tap, channel, block)
+                return block
+        stage(point, kernel.left, rows, depths, block)
+        return block
+
+    def _stage_taps(
+        self,
+        point: Point,
+        left: Scalar,
+        rows: Span,
+        depths: Span,
+        tap: Var,
+        channel: Var,
+        to: Matrix,
+    ) -> None:
+        """A convolution's padding tests and addresses are worked out once for each tap."""
+        channels = point.index(channel.extent)
+        aligned = index.exact_quotient(channel.extent, self.lanes) is not None
+        grid = [point.index(tap.extent), channels]
+        with self.f.loop(rows.start, rows.stop) as row:
+            for (number,), low, high in self.frame.runs(grid, depths.start, depths.stop):
+                if self.one_pass:
+                    low, high = 0, channels
+                line = to.at(row - rows.start, number * channels - depths.start)
+                here = point.at({rows.var: row, tap: number})
+                for at in here.sweep(channel, self.lanes, low, high, aligned=aligned):
+                    write(line.at(0, at.index(channel)).address, at.operand(left))
+
+    def _epilogue(self, point: Point, rows: Span, columns: Span, sums: Matrix) -> None:
+        width = min(self.width, 2 * self.lanes)
+        for vector in point.sweep(columns.var, width, columns.start, columns.stop):
+            with self.f.loop(rows.start, rows.stop) as row:
+                place = sums.at(row - rows.start, vector.index(columns.var) - columns.start)
+                total = read(place.address, "float", width)
+                vector.at({rows.var: row}).given({ACCUMULATOR: total}).store(self.kernel.stores)

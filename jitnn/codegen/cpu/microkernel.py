@@ -1,0 +1,135 @@
+"""The register-tiled product that matrix, convolution and attention kernels all run on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jitnn.codegen.cpu.arithmetic import element_of, widen
+from jitnn.codegen.cpu.builder import Condition, Function, Int, Value, fma, least
+from jitnn.codegen.cpu.machine import Machine
+from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, write
+from jitnn.ir.dtypes import F32, DType
+from jitnn.ir.index import Size
+
+ROWS = 6
+_UNROLL = 4
+_BUSY_SUMS = 8
+"""Independent sums that keep two multipliers busy. A tile with fewer is no faster."""
+_PARAMETERS = {"left": "ptr", "left_stride": "i64", "rows": "i64", "right": "ptr", "depth": "i64"}
+_PARAMETERS |= {"sums": "ptr", "sums_stride": "i64", "adds": "i1", "ahead": "ptr", "pace": "i64"}
+
+
+class Matrix(NamedTuple):
+    """Rows of consecutive float32s, `stride` elements apart."""
+
+    address: Value
+    stride: Int
+
+    def at(self, row: Int, column: Int = 0) -> Matrix:
+        return Matrix(self.address.offset(row * self.stride).offset(column), self.stride)
+
+
+class Prefetch(NamedTuple):
+    """A product's part in fetching the panel that comes next: part `part` of `parts`."""
+
+    panel: Value
+    part: Int
+    parts: Int
+
+
+def panel_width(machine: Machine, columns: Size) -> int:
+    """As many vectors as leave registers for the operands, or as a narrow matrix fills."""
+    width = machine.lanes * machine.registers // 8
+    while isinstance(columns, int) and width > machine.lanes and columns <= width // 2:
+        width //= 2
+    return width
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """Up to `ROWS` rows of a matrix, times a panel stored as [depth][width]."""
+
+    machine: Machine
+    width: int
+    total_rows: Size
+    """Rows are cut into full tiles and a remainder; if it is static, fewer variants are needed."""
+    dtype: DType = F32
+
+    def _heights(self) -> list[int]:
+        if isinstance(self.total_rows, int):
+            return sorted({min(self.total_rows, ROWS), self.total_rows % ROWS or ROWS})
+        vectors = self.width // self.machine.lanes
+        return [h for h in (2, 4) if h * vectors >= _BUSY_SUMS] + [ROWS]
+
+    def multiply(
+        self,
+        left: Matrix,
+        rows: Int,
+        right: Value,
+        depth: Int,
+        sums: Matrix,
+        adds: Condition = False,
+        ahead: Prefetch | None = None,
+    ) -> None:
+        """`sums = left @ right`, or `+=` if `adds`. `sums` has room for `ROWS` rows."""
+        f = right.function
+        address, pace = right, f.constant(0)
+        if ahead is not None:
+            step = _UNROLL * self.width * self.dtype.itemsize
+            pace = f.lift((step - 1) // ahead.parts + 1)
+            address = ahead.panel.offset(pace * (depth // _UNROLL) * ahead.part, "i8")
+        for height in self._variant(f, f.lift(rows)):
+            name = f"tile_{height}x{self.width}_{self.dtype}{'_ahead' * (ahead is not None)}"
+            if name not in f.module.functions:
+                self._define(Function(f.module, name, _PARAMETERS), height, ahead is not None)
+            f.run(name, *left, rows, right, depth, *sums, adds, address, pace)
+
+    def _variant(self, f: Function, rows: Value) -> Iterator[int]:
+        heights = self._heights()
+        for lower, height in zip([0, *heights], heights, strict=False):
+            with f.when(len(heights) == 1 or (rows > lower) & (rows <= height)):
+                yield height
+
+    def _define(self, f: Function, height: int, prefetches: bool) -> None:
+        left, left_stride, rows, right, depth, sums, sums_stride, adds, ahead, pace = f.parameters
+        lanes, element = self.machine.lanes, element_of(self.dtype)
+        columns = range(0, self.width, lanes)
+        # Rows past the last repeat it, so that they read nothing out of range.
+        starts = [left.offset(least(row, rows - 1) * left_stride) for row in range(height)]
+        totals = [f.constant(0, "float", lanes)] * (height * len(columns))
+
+        def step(k: Value, extra: int) -> None:
+            line = right.offset(k * self.width, element)
+            vectors = [
+                read(line.offset(extra * self.width + column, element), element, lanes)
+                for column in columns
+            ]
+            vectors = [widen(vector, self.dtype, self.machine) for vector in vectors]
+            for row, start in enumerate(starts):
+                factor = read(start.offset(k).offset(extra)).spread(lanes)
+                for position, vector in enumerate(vectors, row * len(vectors)):
+                    totals[position] = fma(factor, vector, totals[position])
+
+        unrolled = depth & -_UNROLL
+        totals.append(ahead)
+        with f.loop(0, unrolled, _UNROLL, totals) as k:
+            if prefetches:
+                # Enough for two tiles to share a panel. One alone is left to the hardware.
+                for line in range(0, _UNROLL * self.width * self.dtype.itemsize // 2, LINE_BYTES):
+                    prefetch(totals[-1].offset(line, "i8"))
+                totals[-1] = totals[-1].offset(pace, "i8")
+            for extra in range(_UNROLL):
+                step(k, extra)
+        totals.pop()
+        with f.loop(unrolled, depth, 1, totals) as k:
+            step(k, 0)
+        output = Matrix(sums, sums_stride)
+        addresses = [output.at(row, column).address for row in range(height) for column in columns]
+        with f.when(adds, totals):
+            totals[:] = [
+                x + read(at, "float", lanes) for x, at in zip(totals, addresses, strict=True)
+            ]
+        for total, address in zip(totals, addresses, strict=True):
+            write(address, total)

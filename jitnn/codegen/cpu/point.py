@@ -1,0 +1,364 @@
+"""Evaluates index and scalar expressions at one place in a kernel's loops."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jitnn.codegen.cpu import arithmetic, memory, reduction
+from jitnn.codegen.cpu.analysis import run_stride
+from jitnn.codegen.cpu.arithmetic import element_of, stored_element
+from jitnn.codegen.cpu.builder import Function, Int, Value, call, innermost, most, select
+from jitnn.codegen.cpu.frame import Frame
+from jitnn.codegen.cpu.transcendental import any_lane
+from jitnn.ir import scalar
+from jitnn.ir.dtypes import BOOL, HALVES
+from jitnn.ir.index import (
+    Extent,
+    FloorDiv,
+    Index,
+    Lookup,
+    Sum,
+    Symbol,
+    Var,
+    bounds,
+    exact_quotient,
+    never_negative,
+)
+from jitnn.ir.kernel import Store
+from jitnn.ir.scalar import Scalar
+from jitnn.ir.terms import Term, post_order, walk
+
+_ARITHMETIC = (scalar.Call, scalar.Cast, scalar.Bitcast, scalar.Select)
+
+
+class Lanes(NamedTuple):
+    """A vector's lanes are consecutive values of `var`, from its binding on."""
+
+    var: Var
+    width: int
+    active: Int
+    """How many lanes are in range."""
+    aligned: bool = True
+    """Whether the first lane is a multiple of `width`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """Values that are the same in every lane stay scalars."""
+
+    frame: Frame
+    bindings: Mapping[Var, Int] = field(default_factory=dict)
+    known: Mapping[Term, Value] = field(default_factory=dict)
+    """Holes, and reductions that were computed ahead."""
+    lanes: Lanes | None = None
+
+    @property
+    def function(self) -> Function:
+        return self.frame.function
+
+    @cached_property
+    def _values(self) -> dict[Term, Value]:
+        return dict(self.known)
+
+    @cached_property
+    def first(self) -> Point:
+        """The first lane alone."""
+        if self.lanes is None:
+            return self
+        return Point(self.frame, self.bindings, {t: v.lane(0) for t, v in self.known.items()})
+
+    def at(self, bindings: Mapping[Var, Int]) -> Point:
+        return replace(self, bindings={**self.bindings, **bindings})
+
+    def given(self, known: Mapping[Any, Value]) -> Point:
+        return replace(self, known={**self.known, **known})
+
+    def along(self, lanes: Lanes, start: Int) -> Point:
+        bindings = {**self.bindings, lanes.var: self.function.pin(start)}
+        return Point(self.frame, bindings, self.known, lanes if lanes.width > 1 else None)
+
+    def sweep(
+        self,
+        var: Var,
+        width: int,
+        start: Int = 0,
+        stop: Int | None = None,
+        values: list[Value] | None = None,
+        *,
+        whole: bool = False,
+        aligned: bool = True,
+    ) -> Iterator[Point]:
+        """Loops over vectors along `var`, and then does the partial one that may end it.
+
+        If `aligned`, each bound is a multiple of `width` or the end of the variable's range.
+        `whole` promises that no vector is partial.
+        """
+        f = self.function
+        extent = self.index(var.extent)
+        stop = extent if stop is None else stop
+        whole |= width == 1 or (aligned and exact_quotient(var.extent, width) is not None)
+        end = stop if whole else stop - (stop if aligned else stop - start) % width
+        too_short = isinstance(extent, int) and extent < width
+        if not too_short and (start < end) is not False:
+            with f.loop(start, end, width, values) as index:
+                yield self.along(Lanes(var, width, width, aligned), index)
+        if not whole and (end < stop) is not False:
+            with f.when(most(start, end) < stop, values):
+                active = extent % width if aligned else stop - end
+                yield self.along(Lanes(var, width, active, aligned), end)
+
+    # Lanes
+
+    def lane_numbers(self, element: str) -> Value:
+        assert self.lanes
+        return self.function.vector(range(self.lanes.width), element)
+
+    @cached_property
+    def mask(self) -> Value | None:
+        """The lanes that are in range, unless all are."""
+        if self.lanes is None or self.lanes.active == self.lanes.width:
+            return None
+        return self.lane_numbers("i32") < self.function.lift(self.lanes.active).resize("i32")
+
+    def _has_vector_hole(self, term: Term) -> bool:
+        vectors = {hole for hole, value in self.known.items() if value.lanes > 1}
+        return bool(vectors) and not vectors.isdisjoint(walk([term]))
+
+    def varies(self, term: Term) -> bool:
+        return self.lanes is not None and (
+            self.lanes.var in term.free or self._has_vector_hole(term)
+        )
+
+    def step(self, x: Index) -> Index | None:
+        """How much x grows from lane to lane, if that is one amount."""
+        if self.lanes is None or isinstance(x, int):
+            return 0
+        if self._has_vector_hole(x):
+            return None
+        return run_stride(x, self.lanes.var, self.lanes.width if self.lanes.aligned else 1)
+
+    # Indices
+
+    def index(self, x: Index) -> Int:
+        """x in the first lane."""
+        if isinstance(x, int):
+            return x
+        if self.lanes:
+            return self.first.index(x)
+        match x:
+            case Var():
+                return self.bindings[x]
+            case Symbol():
+                return self.frame.symbols[x]
+            case Extent():
+                return self.index(x.size)
+            case Lookup():
+                return self.value(x.scalar)
+            case FloorDiv():
+                return _floor_divide(self.index(x.dividend), self.index(x.divisor), x)
+        assert isinstance(x, Sum), x
+        return _polynomial((factor, map(self.index, atoms)) for atoms, factor in x.items)
+
+    def indices(self, x: Index, element: str) -> Value:
+        """x in every lane, wrapped to `element`."""
+        f, step = self.function, self.step(x)
+        if step is not None:
+            start = f.lift(self.index(x)).resize(element)
+            if step == 0:
+                return start
+            return start + self.lane_numbers(element) * f.lift(self.index(step)).resize(element)
+        if isinstance(x, Lookup):
+            return self.value(x.scalar).resize(element)
+        if isinstance(x, FloorDiv):
+            exact = _narrowest(x.dividend) if isinstance(x.divisor, int) else "i64"
+            divisor = f.lift(self.index(x.divisor)).resize(exact)
+            return f.lift(_floor_divide(self.indices(x.dividend, exact), divisor, x)).resize(
+                element
+            )
+        assert isinstance(x, Sum), x
+        terms = ((k, [self.indices(atom, element) for atom in atoms]) for atoms, k in x.items)
+        return f.lift(_polynomial(terms))
+
+    def holds(self, conditions: Iterable[Index]) -> list[Value]:
+        return [
+            self.indices(x, "i64" if self.step(x) == 0 else _narrowest(x)) >= 0 for x in conditions
+        ]
+
+    # Scalars
+
+    def value(self, root: Scalar) -> Value:
+        values = self._values
+
+        def operands(term: Term) -> Iterable[Term]:
+            return term.children if isinstance(term, _ARITHMETIC) and term not in values else ()
+
+        roots: list[Term] = [root]
+        for term in post_order(roots, operands):
+            if term not in values:
+                values[term] = self._compute(term)
+        return values[root]
+
+    def _compute(self, term: Term) -> Value:
+        f, values = self.function, self._values
+        match term:
+            case scalar.Const():
+                number = int.from_bytes(term.bits, "little") if term.dtype in HALVES else term.value
+                return f.constant(number, element_of(term.dtype))
+            case scalar.Call():
+                operands = [values[x] for x in term.operands]
+                return arithmetic.apply(term.function, term.operands[0].dtype, *operands)
+            case scalar.Cast():
+                x = term.operand
+                return arithmetic.cast(values[x], x.dtype, term.dtype, self.frame.machine)
+            case scalar.Bitcast():
+                return values[term.operand].bitcast(element_of(term.dtype))
+            case scalar.Select():
+                return select(*[values[x] for x in (term.condition, term.if_true, term.if_false)])
+            case scalar.IndexValue():
+                return self.indices(term.index, "i64")
+            case scalar.Holds():
+                return _all(self.holds(term.conditions))
+            case scalar.Load():
+                loaded = self._load(term)
+                return loaded.binary("icmp ne", 0) if term.dtype == BOOL else loaded
+            case scalar.Checked():
+                return self._check(term)
+        assert isinstance(term, scalar.Reduce), term
+        return reduction.reduce(self, term)
+
+    def operand(self, term: Scalar) -> Value:
+        """A matrix operand as float32, in every lane."""
+        value = arithmetic.widen(self.value(term), term.dtype, self.frame.machine)
+        return value.spread(self.lanes.width if self.lanes else 1)
+
+    def _check(self, term: scalar.Checked) -> Value:
+        position, extent = self.value(term.position), self.index(term.extent)
+        wrapped = select(position < 0, position + extent, position)
+        inside = wrapped.binary("icmp ult", extent)
+        bad = _all([~inside, *self.holds(term.when)])
+        if self.mask is not None and bad.lanes > 1:
+            bad &= self.mask
+        f = self.function
+        with f.inside(innermost([bad, position])), f.when(any_lane(bad)):
+            culprit = select(f.pin(bad), position, 0)
+            if culprit.lanes > 1:
+                culprit = call(f"llvm.vector.reduce.umax.{culprit.suffix}", "i64", 1, culprit)
+            memory.write(self.frame.addresses[term.fault], culprit)
+        return select(inside, wrapped, 0)
+
+    # Memory
+
+    def address(self, buffer: scalar.Buffer, offset: Index) -> Value:
+        return self.frame.addresses[buffer].offset(self.index(offset), stored_element(buffer.dtype))
+
+    def _load(self, term: scalar.Load) -> Value:
+        element, changes = stored_element(term.dtype), term.buffer in self.frame.written
+        step = self.step(term.offset)
+        tests = self.holds(term.when)
+        uniform, varying = [t for t in tests if t.lanes == 1], [t for t in tests if t.lanes > 1]
+        if self.lanes is None or (step == 0 and not varying):
+            width, active = 1, 1
+        else:
+            width = self.lanes.width
+            active = self.lanes.active if isinstance(self.lanes.active, int) else 0
+        if active and not varying and step is not None:
+            address = self.address(term.buffer, term.offset)
+            apart = self.index(step)
+            if uniform:
+                address = select(_all(uniform), address, memory.zeros(self.function))
+            if step in (0, 1):
+                loaded = memory.read(address, element, active, changes)
+                return _pad(loaded, width)
+            apart = select(_all(uniform), apart, 0) if uniform else apart
+            return memory.read_strided(address, apart, element, active, width, changes)
+        tests += [] if self.mask is None else [self.mask]
+        everywhere = self.function.constant(1, "i1", width)
+        mask = _all(tests).spread(width) if tests else everywhere
+        if step == 1:
+            return memory.read_masked(
+                self.address(term.buffer, term.offset), element, mask, changes
+            )
+        # Lanes that are off read the first element, which spares a branch for each lane.
+        offsets = self.indices(term.offset, _narrowest(term.buffer.size)).spread(width)
+        offsets = select(mask, offsets, 0) if tests else offsets
+        addresses = self.frame.addresses[term.buffer].offset(offsets, element)
+        loaded = memory.read_masked(addresses, element, everywhere, changes)
+        return select(mask, loaded, 0) if term.when else loaded
+
+    def store(self, stores: Iterable[Store]) -> None:
+        """Evaluates every value and offset, and then writes."""
+        prepared = [(s, self.value(s.value), self._destination(s)) for s in stores]
+        for store, value, address in prepared:
+            element = stored_element(store.buffer.dtype)
+            value = value.resize("i8", signed=False) if value.element == "i1" else value
+            if self.lanes is None:
+                memory.write(address, value)
+                continue
+            value, active = value.spread(self.lanes.width), self.lanes.active
+            step = self.step(store.offset)
+            if step == 1 and isinstance(active, int):
+                memory.write(address, value.part(0, active))
+            elif step is not None and isinstance(active, int):
+                for lane in range(active):
+                    memory.write(address.offset(self.index(step) * lane, element), value.lane(lane))
+            else:
+                everywhere = self.function.constant(1, "i1", value.lanes)
+                memory.write_masked(address, value, everywhere if self.mask is None else self.mask)
+
+    def _destination(self, store: Store) -> Value:
+        """The first lane's address, or where that is not enough, every lane's."""
+        step = self.step(store.offset)
+        if self.lanes is None or step == 1 or (step is not None and type(self.lanes.active) is int):
+            return self.address(store.buffer, store.offset)
+        offsets = self.indices(store.offset, "i64").spread(self.lanes.width)
+        return self.frame.addresses[store.buffer].offset(
+            offsets, stored_element(store.buffer.dtype)
+        )
+
+
+def _pad(x: Value, lanes: int) -> Value:
+    if x.lanes in (1, lanes):
+        return x
+    return x.shuffle([min(lane, x.lanes) for lane in range(lanes)], x.like(0))
+
+
+def _all(tests: Iterable[Value]) -> Value:
+    return functools.reduce(operator.and_, sorted(tests, key=_hoisting_order))
+
+
+def _hoisting_order(x: Int) -> tuple[int, int]:
+    """Combining in this order leaves the least work to inner loops and to vectors."""
+    return (0, 0) if isinstance(x, int) else (x.lanes, x.scope.depth + 1)
+
+
+def _polynomial(terms: Iterable[tuple[int, Iterable[Int]]]) -> Int:
+    products: list[Int] = [
+        functools.reduce(operator.mul, sorted(factors, key=_hoisting_order), coefficient)
+        for coefficient, factors in terms
+    ]
+    # The constant goes last, where an address can absorb it.
+    products.sort(key=lambda x: (isinstance(x, int), _hoisting_order(x)))
+    return functools.reduce(operator.add, products)
+
+
+def _narrowest(x: Index) -> str:
+    limits = bounds(x)
+    small = limits is not None and all(isinstance(v, int) and abs(v) < 1 << 30 for v in limits)
+    return "i32" if small else "i64"
+
+
+def _floor_divide(a: Int, b: Int, term: FloorDiv) -> Int:
+    if (isinstance(a, int) and isinstance(b, int)) or never_negative(term.dividend):
+        return a // b
+    # For negative a, the floor is ~(~a // b).
+    sign = -(a < 0) if isinstance(a, int) else (a < 0).resize(a.element)
+    return _flip(_flip(a, sign) // b, sign)
+
+
+def _flip(x: Int, sign: Int) -> Int:
+    return sign ^ x if isinstance(sign, Value) else x ^ sign

@@ -1,0 +1,151 @@
+"""A `Reduce` at a point: in each lane by itself, or else across the lanes of a vector."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from jitnn.codegen.cpu.analysis import points, scattered
+from jitnn.codegen.cpu.arithmetic import apply
+from jitnn.codegen.cpu.builder import Int, Value, fma, innermost, least, select
+from jitnn.ir.dtypes import F32, FLOATS, DType
+from jitnn.ir.index import Var
+from jitnn.ir.kernel import Store
+from jitnn.ir.scalar import Call, Reduce
+from jitnn.ir.terms import walk
+
+if TYPE_CHECKING:
+    from jitnn.codegen.cpu.point import Point
+
+CHAINS = 4
+"""Independent vectors that it takes to hide the latency of an addition."""
+_FLOAT32_STEPS = 128
+"""Longer float32 sums are cut into pieces, which are added in float64."""
+_UNROLLED_STEPS = 9
+
+
+def across(function: str, dtype: DType, x: Value, lanes: int = 1) -> Value:
+    """Combine halves until `lanes` are left."""
+    while x.lanes > lanes:
+        half = x.lanes // 2
+        x = apply(function, dtype, x.part(0, half), x.part(half, half))
+    return x
+
+
+def reduce(point: Point, term: Reduce, stores: Sequence[Store] = ()) -> Value:
+    """`stores` are done at each step too."""
+    inner = [t for t in walk([term.body]) if isinstance(t, Reduce) and t.free <= term.free]
+    point = point.given({t: point.value(t) for t in inner})
+    if not point.varies(term):
+        point = point.first
+    f = point.function
+    # Like any pure value, it is computed outside the loops that it does not depend on.
+    terms = walk([term])
+    needs = [point.bindings[var] for var in term.free]
+    needs += [point.known[t] for t in terms if t in point.known]
+    scope = innermost([f.constant(0), *map(f.lift, needs)])
+    if stores or not point.frame.written.isdisjoint(terms):
+        scope = f.scope
+    with f.inside(scope):
+        return _Reduction(point, term, stores).result()
+
+
+class _Reduction:
+    def __init__(self, point: Point, term: Reduce, stores: Sequence[Store]) -> None:
+        self.point, self.term, self.stores = point, term, stores
+        self.axes = list(term.axes)
+        self.vector_axis: Var | None = None
+        self.width = point.lanes.width if point.lanes else 1
+        lanes = point.frame.machine.lanes
+        long = [a for a in reversed(self.axes) if not isinstance(a.extent, int) or a.extent >= 4]
+        if point.lanes is None and long:
+            self.vector_axis = min(long, key=lambda axis: scattered([term.body], axis, lanes))
+            self.axes.sort(key=lambda axis: axis is self.vector_axis)
+            self.width = lanes
+        self.identity = point.value(term.identity)
+
+    def result(self) -> Value:
+        total = self._accurately(self.point, self.axes)
+        return self._across(total, 1) if self.vector_axis else total
+
+    def _across(self, x: Value, lanes: int) -> Value:
+        return across(self.term.function, self.term.dtype, x, lanes)
+
+    def _steps(self, axes: Sequence[Var]) -> int | None:
+        """How many additions each lane makes, if that is static and few."""
+        count = points(axes)
+        if isinstance(count, int) and self.vector_axis in axes:
+            count = -(-count // self.width)
+        return count if isinstance(count, int) and count <= _FLOAT32_STEPS else None
+
+    def _accurately(self, point: Point, axes: Sequence[Var]) -> Value:
+        f, axis = point.function, axes[0]
+        extent = point.index(axis.extent)
+        if (self.term.function, self.term.dtype) != ("add", F32) or self._steps(axes):
+            return self._plainly(point, axes, 0, extent)
+        rest = self._steps(axes[1:])
+        piece = _FLOAT32_STEPS // rest if rest else 1
+        piece *= self.width * CHAINS if axis is self.vector_axis else 1
+        total = [f.constant(0, "double", self.width)]
+        with f.loop(0, extent, piece, total) as start:
+            if rest:
+                part = self._plainly(point, axes, start, least(start + piece, extent))
+            else:
+                part = self._accurately(point.at({axis: start}), axes[1:])
+            total[0] += part.convert("fpext", "double")
+        return total[0].convert("fptrunc", "float")
+
+    def _plainly(self, point: Point, axes: Sequence[Var], start: Int, stop: Int) -> Value:
+        totals = [self.identity.spread(self.width)]
+        if (axis := self.vector_axis) is not None:
+            wide = self.width * CHAINS
+            long = not isinstance(axis.extent, int) or axis.extent >= 2 * wide
+            if long and not scattered([self.term.body], axis, wide):
+                totals.append(self.identity.spread(wide))
+        self._loops(point, axes, start, stop, totals)
+        if len(totals) == 1:
+            return totals[0]
+        folded = self._across(totals[1], self.width)
+        return apply(self.term.function, self.term.dtype, totals[0], folded)
+
+    def _loops(
+        self, point: Point, axes: Sequence[Var], start: Int, stop: Int, totals: list[Value]
+    ) -> None:
+        axis, *rest = axes
+
+        def step(inside: Point) -> None:
+            if rest:
+                self._loops(inside, rest, 0, inside.index(rest[0].extent), totals)
+            else:
+                totals[0] = self._add(inside, totals[0])
+
+        if axis is self.vector_axis:
+            if len(totals) > 1:
+                wide = totals[1].lanes
+                end = stop - stop % wide
+                for inside in point.sweep(axis, wide, start, end, totals, whole=True):
+                    totals[1] = self._add(inside, totals[1])
+                if isinstance(axis.extent, int) and axis.extent % wide == 0:
+                    return
+                start = end
+            for inside in point.sweep(axis, self.width, start, stop, totals):
+                step(inside)
+        elif isinstance(count := points(axes), int) and count <= _UNROLLED_STEPS:
+            assert isinstance(start, int) and isinstance(stop, int)
+            for index in range(start, stop):
+                step(point.at({axis: index}))
+        else:
+            with point.function.loop(start, stop, 1, totals) as position:
+                step(point.at({axis: position}))
+
+    def _add(self, point: Point, total: Value) -> Value:
+        term, body = self.term, self.term.body
+        product = isinstance(body, Call) and body.function == "mul" and body.dtype in FLOATS
+        if term.function == "add" and product and isinstance(body, Call):
+            result = fma(point.value(body.operands[0]), point.value(body.operands[1]), total)
+        else:
+            result = apply(term.function, term.dtype, total, point.value(body))
+        point.store(self.stores)
+        if self.vector_axis is None or point.mask is None:
+            return result
+        return select(point.mask, result, total)

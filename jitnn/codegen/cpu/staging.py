@@ -1,0 +1,85 @@
+"""Evaluates a block of an operand into scratch memory, as float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitnn.codegen.cpu.analysis import is_contiguous
+from jitnn.codegen.cpu.builder import Int, Value, least, select
+from jitnn.codegen.cpu.memory import write
+from jitnn.codegen.cpu.microkernel import Matrix
+from jitnn.codegen.cpu.point import Point
+from jitnn.ir.dtypes import F32
+from jitnn.ir.index import Index, Var, stride
+from jitnn.ir.scalar import Load, Scalar
+
+
+class Span(NamedTuple):
+    var: Var
+    start: Int
+    stop: Int
+
+    @property
+    def length(self) -> Int:
+        return self.stop - self.start
+
+
+def row_stride(operand: Scalar, row: Var, column: Var) -> Index | None:
+    """The stride of rows, if the operand is a float32 matrix that can be read where it lies."""
+    if not isinstance(operand, Load) or operand.when or operand.dtype != F32:
+        return None
+    return stride(operand.offset, row) if stride(operand.offset, column) == 1 else None
+
+
+def in_place(point: Point, operand: Scalar, rows: Span, columns: Span) -> Matrix | None:
+    step = row_stride(operand, rows.var, columns.var)
+    if step is None or not isinstance(operand, Load):
+        return None
+    corner = point.at({rows.var: rows.start, columns.var: columns.start})
+    return Matrix(corner.address(operand.buffer, operand.offset), corner.index(step))
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """A square, by shuffles that stay within groups of four lanes or move whole groups."""
+    count, rows = len(vectors), list(vectors)
+    distance = 1
+    while distance < count:
+        low = [i + (count - distance) * bool(i & distance) for i in range(count)]
+        for i in range(count):
+            if not i & distance:
+                a, b = rows[i], rows[i + distance]
+                rows[i] = a.shuffle(low, b)
+                rows[i + distance] = a.shuffle([pick + distance for pick in low], b)
+        distance *= 2
+    return rows
+
+
+def _zero_padded(point: Point, operand: Scalar) -> Value:
+    value = point.operand(operand)
+    return value if point.mask is None else select(point.mask, value, 0)
+
+
+def stage(point: Point, operand: Scalar, rows: Span, columns: Span, to: Matrix) -> None:
+    """`columns` starts at a multiple of the vector width.
+
+    Whole squares of vectors are written, so `to` needs room for both counts rounded up.
+    """
+    f, lanes = point.function, point.frame.machine.lanes
+    if not is_transposed(operand, rows.var, columns.var, lanes):
+        with f.loop(rows.start, rows.stop) as row:
+            for at in point.at({rows.var: row}).sweep(columns.var, lanes, *columns[1:]):
+                place = to.at(row - rows.start, at.index(columns.var) - columns.start)
+                write(place.address, _zero_padded(at, operand))
+        return
+    with f.loop(columns.start, columns.stop, lanes) as column:
+        sources = [least(column + lane, columns.stop - 1) for lane in range(lanes)]
+        for at in point.sweep(rows.var, lanes, *rows[1:], aligned=False):
+            square = [at.at({columns.var: source}).operand(operand) for source in sources]
+            corner = to.at(at.index(rows.var) - rows.start, column - columns.start)
+            for row_number, vector in enumerate(transposed(square)):
+                write(corner.at(row_number).address, vector)
+
+
+def is_transposed(operand: Scalar, row: Var, column: Var, lanes: int) -> bool:
+    return not is_contiguous([operand], column, lanes) and is_contiguous([operand], row, 1)

@@ -1,0 +1,167 @@
+"""Float32 functions in vector arithmetic, good to a few ulp for every input.
+
+The coefficients are weighted minimax fits, from the constant term up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from jitnn.codegen.cpu.builder import Value, call, fma, intrinsic, join_lanes, select
+
+# (exp(r) - 1 - r) / r^2 for |r| <= log(2) / 2
+_EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696)
+# 2^r for |r| <= 1/2
+_EXP2 = (1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
+# erf(x) / x - 1 in x^2 for |x| <= 0.875, and log2(erfc(x)) / x from there to 4
+_ERF_NEAR = (0.12837915, -0.37612507, 0.11281961, -0.026772091, 0.0050014723, -0.00060342613)
+_ERF_FAR = (-1.6281182, -0.91709286, -0.15193345, 0.033070162, -0.004652925, 0.00031051176)
+# (tanh(x) / x - 1) / x^2 in x^2 for |x| <= 0.625
+_TANH = (-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203)
+# (log(1 + f) - f) / f^2 for |f| <= 1/3
+_LOG = (
+    *(-0.5, 0.33333215, -0.249998, 0.20010446, -0.16680376),
+    *(0.14005306, -0.12185714, 0.13986897, -0.12885657),
+)
+# (sin(r) / r - 1) / r^2 in r^2 for |r| <= pi / 2
+_SIN = (-0.1666666, 0.008333069, -0.00019809768, 2.6060538e-06)
+
+_LN2_HIGH = 0.693145751953125
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this rounds a float to an integer, which then sits in its low bits.
+_ROUNDER = 1.5 * 2**23
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def at_most(x: Value, limit: Value | float) -> Value:
+    """NaN stays NaN."""
+    return select(x > limit, limit, x)
+
+
+def at_least(x: Value, limit: Value | float) -> Value:
+    return select(x < limit, limit, x)
+
+
+def _power_of_two(biased: Value) -> Value:
+    return (biased << 23).bitcast("float")
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """`(p, e)` with `exp(x) = (1 + p) * 2^n`, where the low nine bits of e hold n + 127."""
+    rounded = fma(x, math.log2(math.e), _ROUNDER + 127)
+    n = rounded - (_ROUNDER + 127)
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return fma(_polynomial(r, _EXP), r * r, r), rounded.bitcast("i32")
+
+
+def _two_scales(e: Value) -> tuple[Value, Value]:
+    """2^n as two factors, since n may be beyond one float's exponent."""
+    half = e >> 1
+    return _power_of_two(half + 64), _power_of_two(e - half + 63)
+
+
+def exp(x: Value) -> Value:
+    p, e = _exp_parts(at_most(at_least(x, -104.5), 89.0))
+    first, second = _two_scales(e)
+    return fma(p, first, first) * second
+
+
+def exp_of_negative(x: Value) -> Value:
+    """For softmax: x <= 0, and results too small to be normal floats may be zero."""
+    p, e = _exp_parts(at_least(x, -88.0))
+    scale = _power_of_two(e)
+    return fma(p, scale, scale)
+
+
+def expm1(x: Value) -> Value:
+    p, e = _exp_parts(at_most(at_least(x, -20.0), 89.0))
+    # Half the scale cannot overflow.
+    half = _power_of_two(e - 1)
+    return select(intrinsic("fabs", x) < 1e-8, x, fma(p, half, half - 0.5) * 2)
+
+
+def erf(x: Value) -> Value:
+    size = at_most(intrinsic("fabs", x), 4.0)
+    near = fma(_polynomial(size * size, _ERF_NEAR), size, size)
+    slope = _polynomial(size, _ERF_FAR)
+    rounded = fma(slope, size, _ROUNDER + 127)
+    fraction = fma(slope, size, (_ROUNDER + 127) - rounded)
+    far = fma(-_polynomial(fraction, _EXP2), _power_of_two(rounded.bitcast("i32")), 1)
+    return intrinsic("copysign", select(size < 0.875, near, far), x)
+
+
+def tanh(x: Value) -> Value:
+    size = at_most(intrinsic("fabs", x), 10.0)
+    square = size * size
+    near = fma(_polynomial(square, _TANH) * square, size, size)
+    p, e = _exp_parts(size + size)
+    scale = _power_of_two(e)
+    far = 1 - x.like(2) / fma(p, scale, scale + 1)
+    return intrinsic("copysign", select(size < 0.625, near, far), x)
+
+
+def log(x: Value) -> Value:
+    tiny = x < 2.0**-126
+    bits = select(tiny, x * 2.0**23, x).bitcast("i32")
+    # The exponent that brings x into [2/3, 4/3); the constant is the bits of 2/3.
+    exponent = (bits - 0x3F2AAAAB) >> 23
+    f = (bits - (exponent << 23)).bitcast("float") - 1
+    n = exponent.convert("sitofp", "float") - select(tiny, x.like(23), 0)
+    y = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, fma(_polynomial(f, _LOG), f * f, f)))
+    y = select(x > 0, y, select(x.equals(0), x.like(-math.inf), math.nan))
+    return select(x.equals(math.inf), x, y)
+
+
+def log1p(x: Value) -> Value:
+    u = x + 1
+    lost = (x - (u - 1)) / u
+    y = log(u) + select(lost.is_nan(), 0, lost)
+    return select(x.equals(0), x, y)
+
+
+def from_libm(name: str, *operands: Value) -> Value:
+    x = operands[0]
+    name += "f" if x.element == "float" else ""
+    lanes = [call(name, x.element, 1, *[v.lane(i) for v in operands]) for i in range(x.lanes)]
+    return lanes[0] if x.lanes == 1 else join_lanes(lanes, x.lanes)
+
+
+def any_lane(mask: Value) -> Value:
+    return mask if mask.lanes == 1 else call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", 1, mask)
+
+
+def _sine(name: str, x: Value, phase: float) -> Value:
+    """sin(x + phase * pi), reduced in float64. Huge arguments go to the C library."""
+    f = x.function
+    wide = x.convert("fpext", "double")
+    rounded = fma(wide, 1 / math.pi, phase) + 1.5 * 2**52
+    turns = rounded - 1.5 * 2**52 - phase
+    r = fma(turns, -3.178650954705639e-08, fma(turns, -3.1415926218032837, wide))
+    r = r.convert("fptrunc", "float")
+    square = r * r
+    y = r * fma(_polynomial(square, _SIN), square, 1)
+    odd = rounded.bitcast("i64").resize("i32") << 31
+    result = [(y.bitcast("i32") ^ odd).bitcast("float")]
+    huge = intrinsic("fabs", x) > 2.0**20
+    with f.inside(x.scope), f.when(any_lane(huge), result):
+        result[0] = select(huge, from_libm(name, f.pin(x)), result[0])
+    return result[0] if phase else select(x.equals(0), x, result[0])
+
+
+VECTORISED: dict[str, Callable[[Value], Value]] = {
+    "exp": exp,
+    "expm1": expm1,
+    "erf": erf,
+    "tanh": tanh,
+    "log": log,
+    "log1p": log1p,
+    "sin": lambda x: _sine("sin", x, 0.0),
+    "cos": lambda x: _sine("cos", x, 0.5),
+}

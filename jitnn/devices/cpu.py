@@ -1,0 +1,137 @@
+"""The CPU device. Its streams do their work at once, in the calling thread and the pool.
+
+A kernel is `void (ptr record, ptr scratch, i64 first, i64 last, i64 total)`, and does the part of
+its work between the fractions `first / total` and `last / total`. The pool chooses the cuts, and
+makes at most `Launch.blocks` parts.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitnn.devices.base import ALIGNMENT, Device, Launch, Stream
+from jitnn.devices.cpu_compiler import LlvmCompiler, host_target, link
+from jitnn.devices.cpu_pool import POOLS, Cached, aligned_bytes, usable_cores
+from jitnn.ir.dtypes import Array
+from jitnn.ir.errors import DeviceError, OptionError
+from jitnn.ir.target import CpuTarget
+
+MAX_THREADS = 1024
+
+
+class _Kernel(NamedTuple):
+    address: int
+    library: Any
+
+
+class _Graph:
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.kernels = [launch.function for launch in launches]
+        rows = [(launch.function.address, launch.record, launch.blocks) for launch in launches]
+        self.table = np.array(rows, np.uint64)
+        self.address: int = self.table.ctypes.data
+        self.count = len(rows)
+        self.scratch_bytes = max((launch.shared_bytes for launch in launches), default=0)
+
+
+def _allocate(size: int) -> Array:
+    try:
+        return aligned_bytes(size)
+    except (MemoryError, ValueError):
+        raise DeviceError(f"cpu: out of memory while allocating {size:,} bytes") from None
+
+
+class CpuStream(Stream):
+    def __init__(self, threads: int, cached: Cached) -> None:
+        self._threads = threads
+        self._cached = cached
+        self._reserve_scratch(0)
+
+    def _reserve_scratch(self, size: int) -> None:
+        stride = size + -size % ALIGNMENT
+        self._scratch = _allocate(stride * self._threads)
+        self._scratch_address: int = self._scratch.ctypes.data
+        self._stride = stride
+
+    def copy(self, to_address: int, from_address: int, size: int) -> None:
+        ctypes.memmove(to_address, from_address, size)
+
+    def upload(self, device_address: int, host_address: int, size: int) -> None:
+        self.copy(device_address, host_address, size)
+
+    def download(self, host_address: int, device_address: int, size: int) -> None:
+        self.copy(host_address, device_address, size)
+
+    def launch(self, launch: Launch) -> None:
+        self.replay(_Graph([launch]))
+
+    def capture(self, launches: Sequence[Launch]) -> _Graph:
+        return _Graph(launches)
+
+    def replay(self, graph: _Graph) -> None:
+        if graph.scratch_bytes > self._stride:
+            self._reserve_scratch(graph.scratch_bytes)
+        pool = POOLS.get(self._threads, self._cached)
+        pool.run(pool.address, graph.address, graph.count, self._scratch_address, self._stride)
+
+    def record(self) -> None:
+        """Work is done before its call returns, so every event has already happened."""
+
+    def wait(self, event: None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class CpuDevice(Device):
+    """`features` narrows the instruction sets, by LLVM's names, to fewer than the host has."""
+
+    name = "cpu"
+    shares_host_memory = True
+    target: CpuTarget
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        features: frozenset[str] | None = None,
+        cached: Cached = lambda key, build: build(),
+    ) -> None:
+        if threads is None:
+            threads = usable_cores()
+        if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+            raise OptionError(f"threads must be an int from 1 to {MAX_THREADS}, not {threads!r}")
+        host = host_target(threads)
+        if features is not None and (missing := features - host.features):
+            raise DeviceError(f"this processor lacks {', '.join(sorted(missing))}")
+        self.target = host if features is None else host_target(threads, features)
+        self.description = f"{host.cpu}, {threads} thread{'s' * (threads > 1)}"
+        self.compiler = LlvmCompiler(self.target)
+        self._cached = cached
+        self._allocations: dict[int, Array] = {}
+
+    def load(self, binary: bytes, name: str, shared_bytes: int) -> _Kernel:
+        try:
+            library = link(binary, name)
+        except RuntimeError as error:
+            raise DeviceError(f"cpu: kernel {name} cannot be loaded: {error}") from None
+        return _Kernel(library[name], library)
+
+    def allocate(self, size: int) -> int:
+        memory = _allocate(size)
+        address: int = memory.ctypes.data
+        self._allocations[address] = memory
+        return address
+
+    def free(self, address: int) -> None:
+        del self._allocations[address]
+
+    allocate_host = allocate
+    free_host = free
+
+    def stream(self) -> CpuStream:
+        return CpuStream(self.target.threads, self._cached)

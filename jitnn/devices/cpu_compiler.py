@@ -1,0 +1,97 @@
+"""LLVM text to object code, and object code into this process."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from functools import cache, cached_property
+from typing import Any
+
+from jitnn.devices.base import Compiler
+from jitnn.ir.target import CpuTarget
+
+# llvmlite runs one call at a time anyway. Holding this across a fork keeps its state whole.
+_LOCK = threading.RLock()
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
+_LIBRARY_NUMBERS = itertools.count()
+
+
+@cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@cache
+def _linker() -> Any:
+    return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def host_target(threads: int, features: frozenset[str] | None = None) -> CpuTarget:
+    """This machine, or with `features` a generic one of its family that has only those."""
+    llvm = _llvm()
+    triple = llvm.get_process_triple()
+    if features is not None:
+        return CpuTarget(triple, "generic", features, threads)
+    present = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    return CpuTarget(triple, llvm.get_host_cpu_name(), present, threads)
+
+
+class LlvmCompiler(Compiler):
+    """Runs LLVM's back end alone: the generator's text is already vectorised and hoisted."""
+
+    def __init__(self, target: CpuTarget) -> None:
+        self.target = target
+
+    @cached_property
+    def _features(self) -> str:
+        # A processor's name implies features that a virtual machine may have turned off.
+        llvm = _llvm()
+        native = self.target.cpu == llvm.get_host_cpu_name() != "generic"
+        absent = set(llvm.get_host_cpu_features()) - self.target.features if native else set()
+        flags = [f"-{name}" for name in sorted(absent)]
+        return ",".join(flags + [f"+{name}" for name in sorted(self.target.features)])
+
+    @cached_property
+    def identity(self) -> str:
+        version = _llvm().llvm_version_info
+        return f"llvm {version} {self.target.triple} {self.target.cpu} {self._features}"
+
+    @cached_property
+    def _machine(self) -> Any:
+        return (
+            _llvm()
+            .Target.from_triple(self.target.triple)
+            .create_target_machine(
+                self.target.cpu, self._features, opt=2, reloc="pic", codemodel="small"
+            )
+        )
+
+    def compile(self, source: str) -> bytes:
+        llvm = _llvm()
+        with _LOCK:
+            header = (
+                f'target datalayout = "{self._machine.target_data}"\n'
+                f'target triple = "{self.target.triple}"\n'
+            )
+            with (
+                llvm.create_context() as context,
+                llvm.parse_assembly(header + source, context) as module,
+            ):
+                module.verify()
+                return bytes(self._machine.emit_object(module))
+
+
+def link(binary: bytes, *names: str) -> Any:
+    """Maps each of `names` to its address. The code stays loaded while this is referenced."""
+    library = _llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
+    for name in names:
+        library.export_symbol(name)
+    with _LOCK:
+        return library.link(_linker(), f"jitnn{next(_LIBRARY_NUMBERS)}")

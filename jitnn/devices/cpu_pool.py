@@ -1,0 +1,113 @@
+"""The process's worker threads. They run native code only, which is in `kernels/pool.ll`."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import threading
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from jitnn.devices.base import ALIGNMENT
+from jitnn.devices.cpu_compiler import LlvmCompiler, host_target, link
+from jitnn.ir.dtypes import Array
+
+Cached = Callable[[str, Callable[[], bytes]], bytes]
+
+_LINE_BYTES = 128
+_HEADER_LINES = 7
+_SPIN_HINTS = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.isb(i32 15)",
+    "arm64": "call void @llvm.aarch64.isb(i32 15)",
+}
+
+
+def aligned_bytes(size: int) -> Array:
+    """Uninitialised memory at a multiple of `ALIGNMENT`."""
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size]
+
+
+def _quota(folder: Path) -> float:
+    """The cores' worth of time that one control group allows, in either version's files."""
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        try:
+            allowed, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+        except (OSError, ValueError):
+            continue
+        if allowed > 0:
+            return allowed / period
+    return math.inf
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores that this process's affinity and control groups let it keep busy."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    allowed = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
+    # Hardware threads of one core share its multipliers, so a second one only adds waiting.
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_read(root / topology.format(cpu)) or cpu for cpu in allowed})
+    groups = [Path()]
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            groups += [group, *group.parents]
+    mounts = [root / "sys/fs/cgroup", root / "sys/fs/cgroup/cpu"]
+    quota = min(_quota(mount / group) for mount in mounts for group in set(groups))
+    return math.ceil(min(cores, quota))
+
+
+class Pool:
+    """`threads - 1` workers, which last as long as the process. The caller is the other thread."""
+
+    def __init__(self, threads: int, cached: Cached) -> None:
+        compiler = LlvmCompiler(host_target(threads, frozenset()))
+        hint = _SPIN_HINTS.get(compiler.target.triple.partition("-")[0], "")
+        source = (resources.files("jitnn._kernels") / "pool.ll").read_text()
+        source += f"define internal void @relax() nounwind {{\n  {hint}\n  ret void\n}}\n"
+        binary = cached(compiler.identity + source, lambda: compiler.compile(source))
+        self._code = link(binary, "start", "run")
+        self._state = aligned_bytes((_HEADER_LINES + threads) * _LINE_BYTES)
+        self._state[:] = 0
+        self.address: int = self._state.ctypes.data
+        pointer, word = ctypes.c_void_p, ctypes.c_int64
+        self.run = ctypes.CFUNCTYPE(None, pointer, pointer, word, pointer, word)(self._code["run"])
+        # Workers may still be spinning while the interpreter shuts down, so this is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        ctypes.CFUNCTYPE(None, pointer, word)(self._code["start"])(self.address, threads)
+
+
+class _Pools:
+    """One pool for each thread count, shared by all engines."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._pools: dict[int, Pool] = {}
+        self._lock = threading.Lock()
+
+    def get(self, threads: int, cached: Cached) -> Pool:
+        if threads not in self._pools:
+            with self._lock:
+                if threads not in self._pools:
+                    self._pools[threads] = Pool(threads, cached)
+        return self._pools[threads]
+
+
+POOLS = _Pools()

@@ -1,0 +1,86 @@
+"""Runs hand-built loop kernels on the CPU device, with every array against a guard page."""
+
+import ctypes
+import mmap
+from functools import cache
+
+import numpy as np
+import pytest
+
+from jitnn.codegen.cpu import CpuGenerator
+from jitnn.devices.base import Launch
+from jitnn.devices.cpu import CpuDevice
+from jitnn.ir.sizes import SizeScope
+
+NARROWER = {"sse2": frozenset({"sse2"}), "avx": frozenset({"avx"})}
+WIDE = "wide"
+"""The schedules of AVX-512, run as the host's instructions."""
+VARIANTS = ["host", "sse2", "avx", WIDE]
+
+
+@cache
+def device_for(variant="host", threads=2):
+    features = NARROWER.get(variant)
+    if features is not None and not features <= CpuDevice(1).target.features:
+        pytest.skip(f"the processor has no {variant}")
+    return CpuDevice(threads, features)
+
+
+def generator_for(variant="host", threads=2):
+    target = device_for(variant, threads).target
+    if variant == WIDE:
+        target = type(target)("x86_64", "generic", frozenset({"avx512f"}), threads)
+    return CpuGenerator(target)
+
+
+def fenced(array):
+    """A copy whose last byte is followed by a page that faults when touched."""
+    array = np.asarray(array)
+    size = array.nbytes + -array.nbytes % mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Compiled:
+    def __init__(self, kernel, variant="host", symbols=(), threads=2):
+        self.device = device_for(variant, threads)
+        with SizeScope(symbols).active() as self.scope:
+            self.program = generator_for(variant, threads).generate(kernel, "kernel")
+        binary = self.device.compiler.compile(self.program.source)
+        self.function = self.device.load(binary, "kernel", 0)
+
+    def serves(self, symbols):
+        return SizeScope(symbols).values.satisfy(list(self.scope.guards))
+
+    def __call__(self, *arrays, symbols=(), blocks=64):
+        """The arrays after the run. Many `blocks` cut even a small kernel into pieces."""
+        values = SizeScope(symbols).values
+        assert self.serves(symbols)
+        arrays = [fenced(array) for array in arrays]
+        words = [array.ctypes.data for array in arrays] + [values(s) for s in self.program.sizes]
+        record = np.array(words, np.uint64)
+        scratch = values(self.program.shared_bytes)
+        self.device.stream().launch(Launch(self.function, blocks, 1, scratch, record.ctypes.data))
+        return arrays
+
+
+def run(kernel, *arrays, variant="host", symbols=()):
+    return Compiled(kernel, variant, symbols)(*arrays, symbols=symbols)
+
+
+def randn(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def unset(*shape, dtype=np.float32):
+    return np.full(shape, 77, dtype)
+
+
+def assert_close(actual, expected, tolerance=2e-6):
+    """Relative to the largest value, as suits sums."""
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * scale)

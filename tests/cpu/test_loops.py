@@ -1,0 +1,169 @@
+"""Map, row and serial schedules at awkward sizes."""
+
+import numpy as np
+import pytest
+
+from jitnn.ir.dtypes import BOOL, F16, F32, F64, I8, I32, I64
+from jitnn.ir.index import Symbol, Var
+from jitnn.ir.kernel import MapKernel, RowKernel, SerialKernel
+from jitnn.ir.scalar import Checked, Reduce, cast, holds, index_value, lookup, select
+from tests.cpu.harness import VARIANTS, Compiled, assert_close, randn, run, unset
+from tests.cpu.kernels import Tensor, softmax, variables
+
+every_variant = pytest.mark.parametrize("variant", VARIANTS)
+S0 = Symbol(0)
+
+
+def at_sizes(build, all_sizes, variant):
+    """Each of the sizes with one dynamic kernel, and with a static kernel of its own."""
+    dynamic = None
+    for sizes in all_sizes:
+        if dynamic is None or not dynamic.serves(sizes):
+            dynamic = Compiled(build(*map(Symbol, range(len(sizes)))), variant, sizes)
+        for compiled in (dynamic, Compiled(build(*sizes), variant)):
+            yield sizes, lambda *arrays, c=compiled, s=sizes: c(*arrays, symbols=s)
+
+
+@every_variant
+@pytest.mark.parametrize("dtype", [F32, I8, F16, I64, BOOL], ids=str)
+def test_broadcast_transposed_and_reversed_loads(variant, dtype):
+    def build(rows, columns):
+        i, j = variables(i=rows, j=columns)
+        plain = Tensor(0, rows, columns, dtype=dtype)
+        flipped = Tensor(1, columns, rows, dtype=dtype)(j, i)
+        values = [select(holds([i - j]), plain(i, 0), flipped), plain(i, columns - 1 - j)]
+        stores = [
+            Tensor(2 + n, rows, columns, dtype=dtype).store(v, i, j) for n, v in enumerate(values)
+        ]
+        return MapKernel(
+            (i, j), (*stores, Tensor(4, columns, rows, dtype=dtype).store(plain(i, j), j, i))
+        )
+
+    for sizes, launch in at_sizes(build, [(1, 1), (19, 3), (35, 77)], variant):
+        a, b = ((randn(*shape) * 3).astype(dtype) for shape in (sizes, sizes[::-1]))
+        *_, chosen, reversed_, transposed = launch(a, b, *map(np.zeros_like, (a, a, b)))
+        np.testing.assert_array_equal(chosen, np.where(np.tri(*sizes), a[:, :1], b.T))
+        np.testing.assert_array_equal(reversed_, a[:, ::-1])
+        np.testing.assert_array_equal(transposed, a.T)
+
+
+@every_variant
+def test_padded_loads_and_floor_division(variant):
+    def build(n):
+        i = Var("i", n + 20)
+        x = Tensor(0, n)
+        padded = x(i - 9, when=[i - 9, n + 8 - i]) + x((i - 7) // 2, when=[i - 7, 2 * n + 6 - i])
+        quotient = index_value((i - 11) // 3 + (5 - i) % n * 10**10)
+        stores = Tensor(1, n + 20).store(padded, i), Tensor(2, n + 20, dtype=I64).store(quotient, i)
+        return MapKernel((i,), stores)
+
+    for (n,), launch in at_sizes(build, [(1,), (13,), (100,)], variant):
+        x, i = randn(n), np.arange(n + 20)
+        _, padded, quotient = launch(x, unset(n + 20), unset(n + 20, dtype=I64))
+        expected = np.pad(x, (9, 11)) + np.pad(x.repeat(2), (7, 20))[: n + 20]
+        np.testing.assert_array_equal(padded, expected)
+        np.testing.assert_array_equal(quotient, (i - 11) // 3 + (5 - i) % n * 10**10)
+
+
+@every_variant
+@pytest.mark.parametrize("width", [1, 21])
+def test_gather_reports_a_bad_index(variant, width):
+    i, j = variables(i=S0, j=width)
+    position = Checked(Tensor(1, S0, dtype=I64)(i), 10, Tensor(2, 1, dtype=I64).buffer, ())
+    j = j if width > 1 else 0
+    store = Tensor(3, S0, width).store(Tensor(0, 10, width)(lookup(position, 10), j), i, j)
+    compiled = Compiled(MapKernel((i, j) if width > 1 else (i,), (store,)), variant, [13])
+    table, ids = randn(10, width), np.arange(13) - 4
+    for last, fault in [(-10, 0), (10, 10), (-11, -11)]:
+        ids[-1] = last
+        *_, reported, rows = compiled(table, ids, [0], unset(13, width), symbols=[13])
+        assert reported[0] == fault
+        np.testing.assert_array_equal(rows, table[np.where(abs(ids + 0.5) < 10, ids, 0)])
+
+
+@every_variant
+@pytest.mark.parametrize(("window", "step"), [(3, 1), (3, 2), (11, 1)])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_depthwise_convolution(variant, window, step, channels_last):
+    length, channels, pad = 75, 43, window // 2
+    count = (length - 1) // step + 1
+    t, c, r = variables(t=count, c=channels, r=window)
+    order = slice(None, None, 1 if channels_last else -1)
+    at = t * step + r - pad
+    x = Tensor(0, *(length, channels)[order])(*(at, c)[order], when=[at, length - 1 - at])
+    total = Reduce("add", (r,), x * Tensor(1, window, channels)(r, c))
+    store = Tensor(2, *(count, channels)[order]).store(total, *(t, c)[order])
+    signal, weights = randn(length, channels), randn(window, channels)
+    arrays = signal if channels_last else signal.T, weights, unset(*(count, channels)[order])
+
+    *_, result = run(MapKernel((t, c)[order], (store,)), *arrays, variant=variant)
+
+    padded = np.pad(signal.astype(F64), [(pad, pad), (0, 0)])
+    expected = sum(padded[n : n + length : step] * weights[n] for n in range(window))
+    assert_close(result if channels_last else result.T, expected)
+
+
+@every_variant
+@pytest.mark.parametrize("axis", [1, 2])
+def test_softmax(variant, axis):
+    all_sizes = [(1, 2, 3), (3, 70, 45), (2, 3, 5000), (1, 2, 70001)]
+    for sizes, launch in at_sizes(lambda *shape: softmax(shape, axis), all_sizes, variant):
+        x = randn(*sizes) * 5
+        weights = np.exp(x.astype(F64))
+        assert_close(launch(x, unset(*sizes))[1], weights / weights.sum(axis, keepdims=True))
+
+
+@every_variant
+@pytest.mark.parametrize("dtype", [F32, F64, I32, BOOL], ids=str)
+def test_reductions_over_two_axes(variant, dtype):
+    functions = {"min": np.min, "max": np.max} | ({} if dtype == BOOL else {"add": np.sum})
+
+    def build(*shape):
+        a, i, b = variables(a=shape[0], i=shape[1], b=shape[2])
+        x = Tensor(0, *shape, dtype=dtype)(a, i, b)
+        stores = [
+            Tensor(n, shape[1], dtype=dtype).store(Reduce(function, (a, b), x), i)
+            for n, function in enumerate(functions, 1)
+        ]
+        return RowKernel((i,), (a, b), tuple(stores), ())
+
+    for sizes, launch in at_sizes(build, [(2, 3, 2), (300, 4, 75)], variant):
+        x = (randn(*sizes) * 30).round().astype(dtype)
+        x[0, 0, -1] = np.nan if dtype.kind == "f" else 0
+        results = launch(x, *[unset(sizes[1], dtype=dtype)] * len(functions))[1:]
+        for result, function in zip(results, functions.values(), strict=True):
+            np.testing.assert_array_equal(result, function(x, (0, 2)))
+
+
+@pytest.mark.parametrize("shape", [(1, 3_000_001), (300_001, 9)])
+def test_long_sums_stay_accurate(shape):
+    axes = variables(i=shape[0], j=shape[1])
+    outer, inner = axes if shape[0] == 1 else axes[::-1]
+    total = Reduce("add", (inner,), Tensor(0, *shape)(*axes))
+    kernel = RowKernel((outer,), (inner,), (Tensor(1, outer.extent).store(total, outer),), ())
+    _, result = run(kernel, np.full(shape, 0.1, F32), unset(outer.extent))
+    assert_close(result, np.full(outer.extent, 0.1 * inner.extent))
+
+
+@every_variant
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_sum(variant, axis):
+    def build(*shape):
+        axes = variables(i=shape[0], j=shape[1])
+        step, out = axes[axis], Tensor(1, *shape, dtype=I64)
+        before = out(*[a - 1 if a is step else a for a in axes], when=[step - 1])
+        store = out.store(before + cast(Tensor(0, *shape, dtype=I32)(*axes), I64), *axes)
+        return SerialKernel((axes[1 - axis],), (step,), (store,))
+
+    for sizes, launch in at_sizes(build, [(2, 2), (37, 45)], variant):
+        x = (randn(*sizes) * 100).astype(I32)
+        np.testing.assert_array_equal(launch(x, unset(*sizes, dtype=I64))[1], x.cumsum(axis))
+
+
+def test_scatter_sees_its_own_updates():
+    i, j = variables(i=50, j=19)
+    row, out = lookup(Tensor(0, 50, dtype=I64)(i), 4), Tensor(2, 4, 19)
+    kernel = SerialKernel((j,), (i,), (out.store(out(row, j) + Tensor(1, 50, 19)(i, j), row, j),))
+    rows, updates, expected = np.arange(50) ** 2 % 7 // 2, randn(50, 19), unset(4, 19)
+    np.add.at(expected, rows, updates)
+    np.testing.assert_array_equal(run(kernel, rows, updates, unset(4, 19))[2], expected)

@@ -1,0 +1,134 @@
+"""Matrix, convolution and attention schedules at awkward sizes."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jitnn.ir.dtypes import BF16, F16, F32, F64
+from jitnn.ir.index import Symbol
+from tests.cpu.harness import VARIANTS, Compiled, assert_close, generator_for, randn, run, unset
+from tests.cpu.kernels import Tensor, attention, matmul, pack, patches
+
+
+def check_product(compiled, left, right, expected, symbols=(), tolerance=2e-6):
+    batches, rows, columns = expected.shape
+    bias = randn(columns)
+    outputs = unset(batches, rows, columns), unset(batches, columns, rows)
+    *_, activated, transposed = compiled(left, right, bias, *outputs, symbols=symbols)
+    assert_close(transposed, expected.transpose(0, 2, 1), tolerance)
+    np.testing.assert_array_equal(activated, np.maximum(transposed.transpose(0, 2, 1) + bias, 0))
+    return activated
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("batches", "rows", "columns", "depth", "dtype"),
+    [
+        (1, 1, 1, 1, F32),
+        (1, 1, 200, 900, F32),
+        (2, 7, 5, 3, F32),
+        (1, 157, 70, 45, F32),
+        (1, 70, 1101, 1571, F32),
+        (3, 13, 33, 801, F16),
+        (1, 40, 64, 64, BF16),
+    ],
+)
+def test_packed_weights(variant, batches, rows, columns, depth, dtype):
+    a, w = randn(batches, rows, depth, dtype=dtype), randn(batches, depth, columns, dtype=dtype)
+    packed, right = pack(w, generator_for(variant))
+    kernel = matmul(batches, rows, columns, depth, Tensor(0, *a.shape, dtype=dtype), right, True)
+    check_product(Compiled(kernel, variant), a, packed, a.astype(F64) @ w.astype(F64))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("flip_left", [False, True])
+@pytest.mark.parametrize("flip_right", [False, True])
+def test_one_kernel_serves_every_size(variant, flip_left, flip_right):
+    b, m, n, k = map(Symbol, range(4))
+    left = (lambda i, j, p: Tensor(0, b, k, m)(i, p, j)) if flip_left else Tensor(0, b, m, k)
+    right = (lambda i, p, j: Tensor(1, b, n, k)(i, j, p)) if flip_right else Tensor(1, b, k, n)
+    compiled = Compiled(matmul(b, m, n, k, left, right, False), variant, (2, 30, 30, 30))
+    for sizes in [(1, 1, 1, 1), (3, 5, 17, 9), (1, 64, 64, 64), (2, 151, 35, 803), (1, 9, 600, 2)]:
+        x, w = randn(sizes[0], sizes[1], sizes[3]), randn(sizes[0], sizes[3], sizes[2], seed=1)
+        operands = x.mT if flip_left else x, w.mT if flip_right else w
+        check_product(compiled, *operands, x.astype(F64) @ w, sizes)
+
+
+def test_results_do_not_depend_on_the_threads():
+    a, w = randn(1, 100, 900), randn(1, 900, 40)
+    packed, right = pack(w, generator_for())
+    kernel = matmul(1, 100, 40, 900, Tensor(0, *a.shape), right, True)
+    one, seven = (
+        check_product(Compiled(kernel, threads=n), a, packed, a.astype(F64) @ w) for n in (1, 7)
+    )
+    np.testing.assert_array_equal(one, seven)
+
+
+def convolve(x, w, size, step, pad):
+    padded = np.pad(x.astype(F64), [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    windows = sliding_window_view(padded, (size, size), (1, 2))[:, ::step, ::step]
+    return windows.transpose(0, 1, 2, 4, 5, 3).reshape(1, -1, w.shape[1]) @ w
+
+
+@pytest.mark.parametrize("variant", ["host", "sse2", "wide"])
+@pytest.mark.parametrize(
+    ("shape", "filters", "size", "step", "pad", "channels_last"),
+    [
+        ((2, 9, 11, 3), 20, 7, 2, 3, True),
+        ((2, 19, 37, 3), 20, 7, 2, 3, False),
+        ((1, 32, 32, 3), 24, 16, 16, 0, False),
+        ((1, 7, 5, 101), 9, 3, 2, 1, True),
+        ((1, 8, 8, 128), 32, 3, 2, 1, True),
+        ((3, 7, 7, 24), 17, 1, 2, 0, True),
+        ((2, 13, 10, 40), 35, 3, 1, 1, True),
+        ((1, 30, 31, 150), 70, 3, 1, 0, True),
+        ((1, 12, 12, 32), 32, 3, 1, 1, False),
+    ],
+)
+def test_convolution(variant, shape, filters, size, step, pad, channels_last):
+    x, w = randn(*shape), randn(1, size * size * shape[3], filters)
+    left, (height, width) = patches(*shape, size, step, pad, channels_last)
+    packed, right = pack(w, generator_for(variant))
+    kernel = matmul(1, shape[0] * height * width, filters, w.shape[1], left, right, True, shape[3])
+    stored = x if channels_last else x.transpose(0, 3, 1, 2)
+    check_product(Compiled(kernel, variant), stored, packed, convolve(x, w, size, step, pad))
+
+
+@np.errstate(invalid="ignore")
+def attend(q, k, v, bias):
+    scores = q.astype(F64) @ k.astype(F64).mT * 0.25 + bias
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True) @ v.astype(F64)
+
+
+def attention_inputs(batches, rows, keys, depth, channels, dtype=F32):
+    shapes = [(rows, depth), (keys, depth), (keys, channels)]
+    operands = [randn(batches, *shape, dtype=dtype, seed=n) for n, shape in enumerate(shapes)]
+    return [*operands, randn(rows, keys)]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("depth", "channels", "dtype"), [(32, 32, F32), (5, 21, F32), (80, 256, F16)]
+)
+def test_attention_at_every_length(variant, depth, channels, dtype):
+    kernel = attention(*map(Symbol, range(3)), depth, channels, dtype)
+    compiled = Compiled(kernel, variant, (2, 20, 20))
+    for sizes in [(1, 1, 1), (3, 1, 300), (2, 17, 9), (1, 401, 531), (5, 16, 16)]:
+        inputs = attention_inputs(*sizes, depth, channels, dtype)
+        *_, result = compiled(*inputs, unset(*sizes[:2], channels), symbols=sizes)
+        assert_close(result, attend(*inputs), 4e-6)
+
+
+@pytest.mark.parametrize("zero_nan_rows", [False, True])
+def test_attention_masks(zero_nan_rows):
+    q, k, v, bias = attention_inputs(2, 7, 600, 16, 16)
+    bias[0], bias[1], bias[2, :500], bias[3, 3:] = -np.inf, np.finfo(F32).min, -np.inf, -np.inf
+    bias[4, 300], bias[5, 2] = np.inf, np.nan
+    kernel = attention(2, 7, 600, 16, 16, zero_nan_rows=zero_nan_rows)
+
+    *_, result = run(kernel, q, k, v, bias, unset(2, 7, 16))
+
+    expected = attend(q, k, v, bias)
+    assert np.isnan(expected[:, [0, 4, 5]]).all()
+    assert_close(result, np.nan_to_num(expected) if zero_nan_rows else expected)
