@@ -20,8 +20,8 @@ from jitnn.ir.index import (
     vector_access,
 )
 from jitnn.ir.kernel import Store
-from jitnn.ir.scalar import Call, Load, Reduce, Scalar
-from jitnn.ir.terms import substitute, walk
+from jitnn.ir.scalar import Call, Load, Reduce
+from jitnn.ir.terms import Term, substitute, walk
 
 _CHEAP = "neg abs not add sub mul min max and or xor shl shr eq ne lt le floor ceil trunc rint"
 _FUNCTION_COSTS = (
@@ -71,7 +71,7 @@ def cost(roots: Iterable[Any]) -> Size:
     return total + 1
 
 
-def is_costly(term: Scalar) -> bool:
+def is_costly(term: Term) -> bool:
     return isinstance(term, Call) and _FUNCTION_COSTS[term.function] > 1
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from jitnn.codegen.cpu.builder import BITS, Value, alike, intrinsic, select
 from jitnn.codegen.cpu.machine import Machine
-from jitnn.codegen.cpu.transcendental import VECTORISED, at_least, at_most, from_libm
+from jitnn.codegen.cpu.transcendental import VECTORISED, at_least, at_most, from_libm, one_plus_erf
 from jitnn.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, SIGNED, DType, value_range
+from jitnn.ir.scalar import Call, Scalar, const
 
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_OPCODES |= {"eq": "fcmp oeq", "ne": "fcmp une", "lt": "fcmp olt", "le": "fcmp ole"}
@@ -83,6 +86,15 @@ def _on_integers(function: str, operands: list[Value], signed: bool) -> Value:
         case "lt" | "le":
             return a.binary(f"icmp {sign}{function}", b)
     return a.binary(function, b)
+
+
+def formula(term: Call) -> tuple[Callable[..., Value], tuple[Scalar, ...]]:
+    """How to compute a call, and from which operands."""
+    if term.function == "add" and term.dtype == F32:
+        for a, b in (term.operands, term.operands[::-1]):
+            if isinstance(a, Call) and a.function == "erf" and b is const(1, F32):
+                return one_plus_erf, a.operands
+    return partial(apply, term.function, term.operands[0].dtype), term.operands
 
 
 def apply(function: str, dtype: DType, *operands: Value) -> Value:

@@ -18,7 +18,7 @@ from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, panel_width
 from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.reduction import across
 from jitnn.codegen.cpu.staging import Span, in_place, stage
-from jitnn.codegen.cpu.transcendental import at_least, exp_of_negative
+from jitnn.codegen.cpu.transcendental import at_least, softmax_weight
 from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Size, Var
 from jitnn.ir.kernel import ACCUMULATOR, AttentionKernel
@@ -107,15 +107,14 @@ class Attention:
         the lowest float, so that keys at -inf weigh 0 even while no other has been seen.
         """
         f, lanes, later = self.f, self.lanes, self.f.lift(keys.start > 0)
-        latest = self.frame.scratch(ROWS)
+        latest, width = self.frame.scratch(ROWS), 2 * self.lanes
         with f.loop(0, count) as row:
-            peak = [f.constant(_LOWEST, "float", lanes)]
+            peak = [f.constant(_LOWEST, "float", width)]
             here = point.at({self.kernel.row: first_row + tile + row})
-            for at in here.sweep(keys.var, lanes, keys.start, keys.stop, peak):
+            for at in here.sweep(keys.var, width, keys.start, keys.stop, peak):
                 address = self.scores.at(row, at.index(keys.var) - keys.start).address
-                score = at.given({ACCUMULATOR: read(address, "float", lanes)}).operand(
-                    self.kernel.score
-                )
+                product = read(address, "float", width)
+                score = at.given({ACCUMULATOR: product}).operand(self.kernel.score)
                 score = score if at.mask is None else select(at.mask, score, -math.inf)
                 write(address, score)
                 peak[0] = at_least(peak[0], score)
@@ -128,17 +127,19 @@ class Attention:
             with f.when(later, state):
                 before = read(peak_at)
                 state[0] = at_least(state[0], before)
-                scale = exp_of_negative(before - state[0])
+                scale = softmax_weight(before - state[0])
                 state[1] = read(total_at, "float", lanes) * scale
                 with f.loop(0, self.channels, lanes) as channel:
                     address = self.results.at(tile + row, channel).address
                     write(address, read(address, "float", lanes) * scale)
             highest = state.pop(0)
-            with f.loop(0, keys.length, lanes, state) as key:
-                address = self.scores.at(row, key).address
-                weight = exp_of_negative(read(address, "float", lanes) - highest)
-                write(address, weight)
-                state[0] += weight
+            pairs = (keys.length + width - 1) // (2 * width) * (2 * width)
+            for start, stop, step in [(0, pairs, 2 * width), (pairs, keys.length, width)]:
+                with f.loop(start, stop, step, state) as key:
+                    address = self.scores.at(row, key).address
+                    weight = softmax_weight(read(address, "float", step) - highest)
+                    write(address, weight)
+                    state[0] += across("add", F32, weight, lanes)
             write(peak_at, highest)
             write(total_at, state[0])
 

@@ -154,7 +154,14 @@ class Value:
         return self.binary("fdiv", other)
 
     def __floordiv__(self, other: Int) -> Value:
-        return self if other == 1 else self.binary("udiv", other)
+        if isinstance(other, int) and other & other - 1 == 0:
+            return self if other == 1 else self.binary("lshr", other.bit_length() - 1)
+        if isinstance(other, int) and self.element == "i32":
+            # LLVM divides vectors that are wider than a register lane by lane.
+            shift = 31 + other.bit_length()
+            product = self.resize("i64", signed=False) * -(-(1 << shift) // other)
+            return product.binary("lshr", min(shift, 63)).resize("i32")
+        return self.binary("udiv", other)
 
     def __rfloordiv__(self, other: int) -> Value:
         return self.like(other) // self

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from jitnn.codegen.cpu import loops
+from jitnn.codegen.cpu import loops, winograd
 from jitnn.codegen.cpu.attention import Attention
+from jitnn.codegen.cpu.convolution import window_3x3, with_long_runs
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.machine import Machine
 from jitnn.codegen.cpu.matmul import Matmul
 from jitnn.codegen.cpu.microkernel import panel_width
 from jitnn.ir.dtypes import DType
+from jitnn.ir.index import Size
 from jitnn.ir.kernel import (
     AttentionKernel,
     Kernel,
@@ -20,6 +22,13 @@ from jitnn.ir.kernel import (
     WeightLayout,
 )
 from jitnn.ir.target import CpuTarget
+
+
+def _product(frame: Frame, kernel: MatmulKernel) -> Size:
+    window = window_3x3(kernel) if kernel.packed else None
+    if window and winograd.pays(kernel, window, frame.machine):
+        return winograd.Winograd(frame, kernel, window).emit()
+    return Matmul(frame, with_long_runs(kernel, frame.machine.lanes)).emit()
 
 
 class CpuGenerator:
@@ -39,7 +48,7 @@ class CpuGenerator:
             case SerialKernel():
                 blocks = loops.serial_kernel(frame, kernel)
             case MatmulKernel():
-                blocks = Matmul(frame, kernel).emit()
+                blocks = _product(frame, kernel)
             case _:
                 assert isinstance(kernel, AttentionKernel)
                 blocks = Attention(frame, kernel).emit()

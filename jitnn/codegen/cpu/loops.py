@@ -92,7 +92,7 @@ def _worth_keeping(reduction: Reduce, later: Any, lanes: int) -> Scalar | None:
 
     def is_costly(term: Term) -> bool:
         gathers = isinstance(term, Load) and scattered([term], reduction.axes[-1], lanes) > 0
-        costly = gathers or (isinstance(term, Scalar) and analysis.is_costly(term))
+        costly = gathers or analysis.is_costly(term)
         return costly and not axes.isdisjoint(term.free)
 
     for term in reversed(walk([reduction.body])):

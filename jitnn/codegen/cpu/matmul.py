@@ -6,20 +6,21 @@ the second-level cache while panels pass it, and each panel is fetched during th
 
 from __future__ import annotations
 
-from jitnn.codegen.cpu.analysis import is_contiguous, task_count
+from jitnn.codegen.cpu.analysis import is_costly, task_count
 from jitnn.codegen.cpu.arithmetic import element_of
 from jitnn.codegen.cpu.builder import Int, Value, ceil_div, least, most, select
+from jitnn.codegen.cpu.convolution import split_depth
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.memory import read, write
 from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, Prefetch, panel_width
-from jitnn.codegen.cpu.point import Point
+from jitnn.codegen.cpu.point import Point, evaluate
 from jitnn.codegen.cpu.staging import Span, in_place, row_stride, stage
 from jitnn.ir import index
 from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Size, Var
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel
 from jitnn.ir.scalar import Load, Scalar
-from jitnn.ir.terms import substitute
+from jitnn.ir.terms import walk
 
 _DEPTH_BLOCK = 768
 _LEFT_FLOATS = 48 << 10
@@ -29,6 +30,14 @@ _MAX_TILES = 24
 
 def _round_up(x: int, multiple: int) -> int:
     return x + -x % multiple
+
+
+def packed_address(point: Point, kernel: MatmulKernel, panel: Int, k: Int) -> Value:
+    weights, width = kernel.right, panel_width(point.frame.machine, kernel.column.extent)
+    assert isinstance(weights, Load)
+    start = point.at({kernel.column: 0, kernel.depth: 0}).address(weights.buffer, weights.offset)
+    position = (panel * point.index(kernel.depth.extent) + k) * width
+    return start.offset(position, element_of(weights.dtype))
 
 
 class Matmul:
@@ -80,12 +89,14 @@ class Matmul:
                 column = panel * self.width
                 columns = Span(self.kernel.column, column, least(column + self.width, self.columns))
                 if self.kernel.packed:
-                    right = self._packed(point, panel, k)
+                    right = packed_address(point, self.kernel, panel, k)
                     onward = (panel + 1 < stop) | finishes
                     following = select(
                         onward,
-                        self._packed(point, panel + 1, select(panel + 1 < stop, k, 0)),
-                        self._packed(point, start, depths.stop),
+                        packed_address(
+                            point, self.kernel, panel + 1, select(panel + 1 < stop, k, 0)
+                        ),
+                        packed_address(point, self.kernel, start, depths.stop),
                     )
                 else:
                     right, following = self._staged_right(point, depths, columns), None
@@ -105,13 +116,6 @@ class Matmul:
                         tile = Span(rows.var, rows.start + row, rows.start + row + count)
                         self._epilogue(point, tile, columns, sums)
 
-    def _packed(self, point: Point, panel: Int, k: Int) -> Value:
-        kernel = self.kernel
-        assert isinstance(kernel.right, Load)
-        corner = point.at({kernel.column: 0, kernel.depth: 0})
-        start = corner.address(kernel.right.buffer, kernel.right.offset)
-        return start.offset((panel * self.depth + k) * self.width, element_of(kernel.right.dtype))
-
     def _staged_right(self, point: Point, depths: Span, columns: Span) -> Value:
         panel = self.frame.scratch((self.depth_block + self.lanes) * self.width)
         stage(point, self.kernel.right, depths, columns, Matrix(panel, self.width))
@@ -121,46 +125,57 @@ class Matmul:
         kernel = self.kernel
         if (matrix := in_place(point, kernel.left, rows, depths)) is not None:
             return matrix
-        # The extra line is room for overhanging vectors, and spreads the rows over the cache.
-        stride = self.depth_block + 16
+        # The excess is room for overhanging vectors, and spreads the rows over the cache.
+        stride = self.depth_block + 2 * self.lanes
         block = Matrix(self.frame.scratch((self.tiles * ROWS + self.lanes) * stride), stride)
-        taps = index.exact_quotient(kernel.depth.extent, kernel.channels)
-        if taps is not None and taps != 1:
-            tap, channel = Var("tap", taps), Var("channel", kernel.channels)
-            left = substitute(kernel.left, {kernel.depth: tap * kernel.channels + channel})
-            if is_contiguous([left], channel, 1):
-                self._stage_taps(point, left, rows, depths, tap, channel, block)
-                return block
+        if split := split_depth(kernel, kernel.channels):
+            self._stage_taps(point, rows, depths, block, *split)
+            return block
         stage(point, kernel.left, rows, depths, block)
         return block
 
     def _stage_taps(
         self,
         point: Point,
-        left: Scalar,
         rows: Span,
         depths: Span,
+        to: Matrix,
+        left: Scalar,
         tap: Var,
         channel: Var,
-        to: Matrix,
     ) -> None:
         """A convolution's padding tests and addresses are worked out once for each tap."""
-        channels = point.index(channel.extent)
-        aligned = index.exact_quotient(channel.extent, self.lanes) is not None
+        f, channels = self.f, point.index(channel.extent)
+        aligned = self.one_pass or index.exact_quotient(channel.extent, self.lanes) is not None
+        width = self.lanes
+        if self.one_pass and isinstance(channels, int) and channels <= 4 * width:
+            width = 1 << (channels - 1).bit_length()
         grid = [point.index(tap.extent), channels]
-        with self.f.loop(rows.start, rows.stop) as row:
+        with f.loop(rows.start, rows.stop) as row:
             for (number,), low, high in self.frame.runs(grid, depths.start, depths.stop):
                 if self.one_pass:
                     low, high = 0, channels
                 line = to.at(row - rows.start, number * channels - depths.start)
                 here = point.at({rows.var: row, tap: number})
-                for at in here.sweep(channel, self.lanes, low, high, aligned=aligned):
+                for at in here.sweep(channel, width, low, high, aligned=aligned):
                     write(line.at(0, at.index(channel)).address, at.operand(left))
 
     def _epilogue(self, point: Point, rows: Span, columns: Span, sums: Matrix) -> None:
         width = min(self.width, 2 * self.lanes)
+        stores = self.kernel.stores
+        together = 2 if any(map(is_costly, walk(stores))) else 1
         for vector in point.sweep(columns.var, width, columns.start, columns.stop):
-            with self.f.loop(rows.start, rows.stop) as row:
-                place = sums.at(row - rows.start, vector.index(columns.var) - columns.start)
-                total = read(place.address, "float", width)
-                vector.at({rows.var: row}).given({ACCUMULATOR: total}).store(self.kernel.stores)
+            column = vector.index(columns.var) - columns.start
+            with self.f.loop(0, rows.length, together) as first:
+                points = []
+                for row in [
+                    first,
+                    *[least(first + n, rows.length - 1) for n in range(1, together)],
+                ]:
+                    total = read(sums.at(row, column).address, "float", width)
+                    points.append(
+                        vector.at({rows.var: rows.start + row}).given({ACCUMULATOR: total})
+                    )
+                evaluate(points, [store.value for store in stores])
+                for place in points:
+                    place.store(stores)

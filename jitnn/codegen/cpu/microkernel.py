@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitnn.codegen.cpu.arithmetic import element_of, widen
-from jitnn.codegen.cpu.builder import Condition, Function, Int, Value, fma, least
+from jitnn.codegen.cpu.builder import Condition, Function, Int, Value, fma, least, select
 from jitnn.codegen.cpu.machine import Machine
 from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, write
 from jitnn.ir.dtypes import F32, DType
@@ -15,6 +15,7 @@ from jitnn.ir.index import Size
 
 ROWS = 6
 _UNROLL = 4
+_LEAD_BYTES = 2048
 _BUSY_SUMS = 8
 """Independent sums that keep two multipliers busy. A tile with fewer is no faster."""
 _PARAMETERS = {"left": "ptr", "left_stride": "i64", "rows": "i64", "right": "ptr", "depth": "i64"}
@@ -56,6 +57,12 @@ class Microkernel:
     total_rows: Size
     """Rows are cut into full tiles and a remainder; if it is static, fewer variants are needed."""
     dtype: DType = F32
+    least_parts: int = 1
+    """The fewest parts that a `Prefetch` is cut into. With more, each needs fewer instructions."""
+
+    @property
+    def _step_bytes(self) -> int:
+        return _UNROLL * self.width * self.dtype.itemsize
 
     def _heights(self) -> list[int]:
         if isinstance(self.total_rows, int):
@@ -77,9 +84,10 @@ class Microkernel:
         f = right.function
         address, pace = right, f.constant(0)
         if ahead is not None:
-            step = _UNROLL * self.width * self.dtype.itemsize
-            pace = f.lift((step - 1) // ahead.parts + 1)
+            pace = f.lift((self._step_bytes - 1) // ahead.parts + 1)
             address = ahead.panel.offset(pace * (depth // _UNROLL) * ahead.part, "i8")
+            # A lone tile is bound by memory, and fetches just ahead of itself.
+            address = select(f.lift(ahead.parts > 1), address, right.offset(_LEAD_BYTES, "i8"))
         for height in self._variant(f, f.lift(rows)):
             name = f"tile_{height}x{self.width}_{self.dtype}{'_ahead' * (ahead is not None)}"
             if name not in f.module.functions:
@@ -116,8 +124,7 @@ class Microkernel:
         totals.append(ahead)
         with f.loop(0, unrolled, _UNROLL, totals) as k:
             if prefetches:
-                # Enough for two tiles to share a panel. One alone is left to the hardware.
-                for line in range(0, _UNROLL * self.width * self.dtype.itemsize // 2, LINE_BYTES):
+                for line in range(0, self._step_bytes // self.least_parts, LINE_BYTES):
                     prefetch(totals[-1].offset(line, "i8"))
                 totals[-1] = totals[-1].offset(pace, "i8")
             for extra in range(_UNROLL):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from jitnn.codegen.cpu import arithmetic, memory, reduction
-from jitnn.codegen.cpu.analysis import run_stride
+from jitnn.codegen.cpu.analysis import is_costly, run_stride
 from jitnn.codegen.cpu.arithmetic import element_of, stored_element
-from jitnn.codegen.cpu.builder import Function, Int, Value, call, innermost, most, select
+from jitnn.codegen.cpu.builder import Function, Int, Value, alike, call, innermost, most, select
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.transcendental import any_lane
 from jitnn.ir import scalar
@@ -176,7 +176,7 @@ class Point:
             return self.value(x.scalar).resize(element)
         if isinstance(x, FloorDiv):
             exact = _narrowest(x.dividend) if isinstance(x.divisor, int) else "i64"
-            divisor = f.lift(self.index(x.divisor)).resize(exact)
+            divisor = self.index(x.divisor)
             return f.lift(_floor_divide(self.indices(x.dividend, exact), divisor, x)).resize(
                 element
             )
@@ -192,16 +192,7 @@ class Point:
     # Scalars
 
     def value(self, root: Scalar) -> Value:
-        values = self._values
-
-        def operands(term: Term) -> Iterable[Term]:
-            return term.children if isinstance(term, _ARITHMETIC) and term not in values else ()
-
-        roots: list[Term] = [root]
-        for term in post_order(roots, operands):
-            if term not in values:
-                values[term] = self._compute(term)
-        return values[root]
+        return evaluate([self], [root])[0][0]
 
     def _compute(self, term: Term) -> Value:
         f, values = self.function, self._values
@@ -209,9 +200,6 @@ class Point:
             case scalar.Const():
                 number = int.from_bytes(term.bits, "little") if term.dtype in HALVES else term.value
                 return f.constant(number, element_of(term.dtype))
-            case scalar.Call():
-                operands = [values[x] for x in term.operands]
-                return arithmetic.apply(term.function, term.operands[0].dtype, *operands)
             case scalar.Cast():
                 x = term.operand
                 return arithmetic.cast(values[x], x.dtype, term.dtype, self.frame.machine)
@@ -266,23 +254,21 @@ class Point:
         else:
             width = self.lanes.width
             active = self.lanes.active if isinstance(self.lanes.active, int) else 0
-        if active and not varying and step is not None:
+        masks = varying + ([] if self.mask is None else [self.mask])
+        if step == 1 or (step is not None and active and not varying):
             address = self.address(term.buffer, term.offset)
             apart = self.index(step)
             if uniform:
                 address = select(_all(uniform), address, memory.zeros(self.function))
+            if varying or not active:
+                return memory.read_masked(address, element, _all(masks), changes)
             if step in (0, 1):
-                loaded = memory.read(address, element, active, changes)
-                return _pad(loaded, width)
+                return _pad(memory.read(address, element, active, changes), width)
             apart = select(_all(uniform), apart, 0) if uniform else apart
             return memory.read_strided(address, apart, element, active, width, changes)
-        tests += [] if self.mask is None else [self.mask]
+        tests = uniform + masks
         everywhere = self.function.constant(1, "i1", width)
         mask = _all(tests).spread(width) if tests else everywhere
-        if step == 1:
-            return memory.read_masked(
-                self.address(term.buffer, term.offset), element, mask, changes
-            )
         # Lanes that are off read the first element, which spares a branch for each lane.
         offsets = self.indices(term.offset, _narrowest(term.buffer.size)).spread(width)
         offsets = select(mask, offsets, 0) if tests else offsets
@@ -319,6 +305,45 @@ class Point:
         return self.frame.addresses[store.buffer].offset(
             offsets, stored_element(store.buffer.dtype)
         )
+
+
+def evaluate(points: Sequence[Point], roots: Iterable[Scalar]) -> list[list[Value]]:
+    """The values at each point. Costly calls take all the points as one wide vector.
+
+    That interleaves their long chains of dependent instructions, which otherwise would overlap
+    only as far as the processor looks ahead.
+    """
+    leader, terms = points[0]._values, list[Term](roots)
+
+    def operands(term: Term) -> Iterable[Term]:
+        if term in leader or not isinstance(term, _ARITHMETIC):
+            return ()
+        return arithmetic.formula(term)[1] if isinstance(term, scalar.Call) else term.children
+
+    for term in post_order(terms, operands):
+        if term in leader:
+            continue
+        if isinstance(term, scalar.Call):
+            compute, inputs = arithmetic.formula(term)
+            rows = [alike(*[point._values[x] for x in inputs]) for point in points]
+            lanes = rows[0][0].lanes
+            if lanes > 1 and any(is_costly(x) for x in (term, *term.operands) if x not in inputs):
+                joined = compute(*map(_concatenate, zip(*rows, strict=True)))
+                results = [joined.part(n * lanes, lanes) for n in range(len(points))]
+            else:
+                results = [compute(*row) for row in rows]
+        else:
+            results = [point._compute(term) for point in points]
+        for point, result in zip(points, results, strict=True):
+            point._values[term] = result
+    return [[point._values[term] for term in terms] for point in points]
+
+
+def _concatenate(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    low, high = _concatenate(parts[: len(parts) // 2]), _concatenate(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
 
 
 def _pad(x: Value, lanes: int) -> Value:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitnn.codegen.cpu.analysis import is_contiguous
-from jitnn.codegen.cpu.builder import Int, Value, least, select
+from jitnn.codegen.cpu.analysis import is_contiguous, scattered
+from jitnn.codegen.cpu.builder import Int, Value, least
 from jitnn.codegen.cpu.memory import write
 from jitnn.codegen.cpu.microkernel import Matrix
 from jitnn.codegen.cpu.point import Point
@@ -55,22 +55,27 @@ def transposed(vectors: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def _zero_padded(point: Point, operand: Scalar) -> Value:
-    value = point.operand(operand)
-    return value if point.mask is None else select(point.mask, value, 0)
-
-
 def stage(point: Point, operand: Scalar, rows: Span, columns: Span, to: Matrix) -> None:
     """`columns` starts at a multiple of the vector width.
 
     Whole squares of vectors are written, so `to` needs room for both counts rounded up.
     """
     f, lanes = point.function, point.frame.machine.lanes
-    if not is_transposed(operand, rows.var, columns.var, lanes):
+
+    def copy(at: Point, row: Value) -> None:
+        place = to.at(row - rows.start, at.index(columns.var) - columns.start)
+        write(place.address, at.operand(operand))
+
+    if not scattered([operand], columns.var, lanes):
         with f.loop(rows.start, rows.stop) as row:
             for at in point.at({rows.var: row}).sweep(columns.var, lanes, *columns[1:]):
-                place = to.at(row - rows.start, at.index(columns.var) - columns.start)
-                write(place.address, _zero_padded(at, operand))
+                copy(at, row)
+        return
+    if not is_contiguous([operand], rows.var, 1):
+        # In this order a gather's offsets and padding tests are worked out once for all rows.
+        for at in point.sweep(columns.var, lanes, *columns[1:]):
+            with f.loop(rows.start, rows.stop) as row:
+                copy(at.at({rows.var: row}), row)
         return
     with f.loop(columns.start, columns.stop, lanes) as column:
         sources = [least(column + lane, columns.stop - 1) for lane in range(lanes)]
@@ -79,7 +84,3 @@ def stage(point: Point, operand: Scalar, rows: Span, columns: Span, to: Matrix) 
             corner = to.at(at.index(rows.var) - rows.start, column - columns.start)
             for row_number, vector in enumerate(transposed(square)):
                 write(corner.at(row_number).address, vector)
-
-
-def is_transposed(operand: Scalar, row: Var, column: Var, lanes: int) -> bool:
-    return not is_contiguous([operand], column, lanes) and is_contiguous([operand], row, 1)

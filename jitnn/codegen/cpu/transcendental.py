@@ -17,6 +17,11 @@ _EXP2 = (1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
 # erf(x) / x - 1 in x^2 for |x| <= 0.875, and log2(erfc(x)) / x from there to 4
 _ERF_NEAR = (0.12837915, -0.37612507, 0.11281961, -0.026772091, 0.0050014723, -0.00060342613)
 _ERF_FAR = (-1.6281182, -0.91709286, -0.15193345, 0.033070162, -0.004652925, 0.00031051176)
+# log2(erfc(x)) / x from 0 to 4, for the least absolute error in erf
+_ERF_WHOLE = (
+    *(-1.6279137, -0.9183288, -0.14896306, 0.029451555),
+    *(-0.0023014739, -0.00046186693, 0.000100264326),
+)
 # (tanh(x) / x - 1) / x^2 in x^2 for |x| <= 0.625
 _TANH = (-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203)
 # (log(1 + f) - f) / f^2 for |f| <= 1/3
@@ -73,11 +78,17 @@ def exp(x: Value) -> Value:
     return fma(p, first, first) * second
 
 
-def exp_of_negative(x: Value) -> Value:
-    """For softmax: x <= 0, and results too small to be normal floats may be zero."""
-    p, e = _exp_parts(at_least(x, -88.0))
-    scale = _power_of_two(e)
-    return fma(p, scale, scale)
+def _exp2_of_product(a: Value, b: Value | float) -> tuple[Value, Value]:
+    """Two factors of 2^(a * b), for a product in [-127, 127]. At the low end one is 0."""
+    rounded = fma(a, b, _ROUNDER + 127)
+    fraction = fma(a, b, (_ROUNDER + 127) - rounded)
+    return _polynomial(fraction, _EXP2), _power_of_two(rounded.bitcast("i32"))
+
+
+def softmax_weight(x: Value) -> Value:
+    """exp(x) for x <= 0, with an error that is a few ulp of 1."""
+    fraction, scale = _exp2_of_product(at_least(x, -88.0), math.log2(math.e))
+    return fraction * scale
 
 
 def expm1(x: Value) -> Value:
@@ -87,14 +98,21 @@ def expm1(x: Value) -> Value:
     return select(intrinsic("fabs", x) < 1e-8, x, fma(p, half, half - 0.5) * 2)
 
 
+def _erf_from_tail(size: Value, slope: Sequence[float]) -> Value:
+    fraction, scale = _exp2_of_product(_polynomial(size, slope), size)
+    return fma(-fraction, scale, 1)
+
+
 def erf(x: Value) -> Value:
     size = at_most(intrinsic("fabs", x), 4.0)
     near = fma(_polynomial(size * size, _ERF_NEAR), size, size)
-    slope = _polynomial(size, _ERF_FAR)
-    rounded = fma(slope, size, _ROUNDER + 127)
-    fraction = fma(slope, size, (_ROUNDER + 127) - rounded)
-    far = fma(-_polynomial(fraction, _EXP2), _power_of_two(rounded.bitcast("i32")), 1)
-    return intrinsic("copysign", select(size < 0.875, near, far), x)
+    return intrinsic("copysign", select(size < 0.875, near, _erf_from_tail(size, _ERF_FAR)), x)
+
+
+def one_plus_erf(x: Value) -> Value:
+    """As in GELU. The sum hides erf's relative error near 0, so one formula is enough."""
+    size = at_most(intrinsic("fabs", x), 4.0)
+    return intrinsic("copysign", _erf_from_tail(size, _ERF_WHOLE), x) + 1
 
 
 def tanh(x: Value) -> Value:
