@@ -1,4 +1,4 @@
-"""Padding with a tensor's own elements."""
+"""Extending a tensor with its own elements."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from jitnn.ops import views
 from jitnn.ops.builder import as_tensor, op
 from jitnn.ops.creation import arange
 from jitnn.ops.indexing import take
+from jitnn.ops.rules import axis_of
 from jitnn.ops.tensor import Tensor, TensorLike
 
 MODES = ("edge", "reflect", "symmetric", "wrap")
@@ -41,3 +42,13 @@ def pad_from_edges(x: TensorLike, amounts: Sequence[Sequence[Size]], mode: str) 
         if before != 0 or after != 0:
             x = take(x, folded_positions(arange(-before, size + after), size, mode), axis)
     return x
+
+
+@op
+def repeat(x: TensorLike, count: Size, axis: int) -> Tensor:
+    """Each element `count` times in a row along an axis."""
+    x = as_tensor(x)
+    axis = axis_of(axis, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    spread = views.broadcast_to(views.expand_dims(x, axis + 1), (*before, size, count, *after))
+    return spread.reshape(*before, size * count, *after)

@@ -15,7 +15,7 @@ from onnx import AttributeProto, defs
 
 from jitnn.frontends.onnx.graph import Body, Node, ordered_body
 from jitnn.frontends.onnx.reader import WeightReader
-from jitnn.frontends.onnx.registry import CONTEXT, OPERATORS, Operator
+from jitnn.frontends.onnx.registry import OPERATORS, Operator
 from jitnn.frontends.onnx.types import Weight, element_type
 from jitnn.ir.errors import ModelError, UnsupportedError
 
@@ -23,7 +23,7 @@ OLDEST_OPSET = 7
 MAX_NESTING = 32
 MAX_NODES = 1_000_000
 """With functions expanded, since a small file can nest them into any number."""
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 
 
 @dataclass(frozen=True)
@@ -188,18 +188,16 @@ class Parser:
         scope: Scope,
     ) -> None:
         parameters = mapping.signature.parameters
-        chosen = {name: a for name, a in {**defaults, **given}.items() if name in parameters}
-        node.attributes = self._attributes(chosen, scope)
+        values = self._attributes({**defaults, **given}, scope)
         for name in given:
-            if (name not in parameters or name in CONTEXT) and name not in mapping.ignores:
+            if name in mapping.choices and values[name] not in mapping.choices[name]:
+                raise UnsupportedError(f"{node.kind} with {name}={values[name]!r}")
+            if not any(name in known for known in (parameters, mapping.ignores, mapping.choices)):
                 raise UnsupportedError(f"{node.kind} with the attribute {name!r}")
-        for name, allowed in mapping.choices.items():
-            if name in node.attributes and node.attributes[name] not in allowed:
-                raise UnsupportedError(f"{node.kind} with {name}={node.attributes[name]!r}")
         while node.inputs and not node.inputs[-1]:
             node.inputs.pop()
-        context = {"opset": node.opset, "outputs": [bool(name) for name in node.outputs]}
-        node.attributes.update({name: context[name] for name in context if name in parameters})
+        values = {"opset": node.opset, **values, "outputs": [bool(name) for name in node.outputs]}
+        node.attributes = {name: value for name, value in values.items() if name in parameters}
         _check_signature(node, mapping.signature)
 
     def _attributes(self, given: Mapping[str, AttributeProto], scope: Scope) -> dict[str, Any]:

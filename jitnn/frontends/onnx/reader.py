@@ -86,7 +86,8 @@ def _parse(data: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
             rest, raw = _split(initializer, onnx.TensorProto.RAW_DATA_FIELD_NUMBER)
             tensor = model.graph.initializer.add()
             tensor.MergeFromString(rest)
-            payloads.update({tensor.name: payload for payload in raw})
+            if raw:
+                payloads[tensor.name] = raw[-1]
     return model, payloads
 
 

@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
-CONTEXT = frozenset({"opset", "outputs", "interpreter"})
 
 
 class Takes(enum.Enum):
@@ -35,11 +34,20 @@ class Operator:
     ignores: Collection[str]
     """Attributes that make no difference to the result."""
     choices: Mapping[str, Collection[Any]]
-    """The values that are implemented, of the attributes that select a mode."""
+    """The values that are implemented, of the attributes that select a mode. One that the
+    mapping has no parameter for is only checked."""
+    forwards: Callable[..., Any] | None
+    """What the mapping hands its other attributes to."""
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        """With the attributes that it forwards spelled out."""
+        own = inspect.signature(self.function).parameters.values()
+        others = inspect.signature(self.forwards).parameters.values() if self.forwards else []
+        return inspect.Signature(
+            [p for p in own if p.kind != p.VAR_KEYWORD]
+            + [p for p in others if p.kind == p.KEYWORD_ONLY]
+        )
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
@@ -51,12 +59,13 @@ def operator(
     domain: str = "",
     takes: Takes = Takes.TENSORS,
     ignores: Collection[str] = (),
+    forwards: Callable[..., Any] | None = None,
     **choices: Collection[Any],
 ) -> Callable[[F], F]:
     def register(function: F) -> F:
         for name in names:
             assert (domain, name) not in OPERATORS, name
-            OPERATORS[domain, name] = Operator(function, takes, ignores, choices)
+            OPERATORS[domain, name] = Operator(function, takes, ignores, choices, forwards)
         return function
 
     return register

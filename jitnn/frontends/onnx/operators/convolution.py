@@ -1,82 +1,30 @@
-"""Convolution and pooling."""
+"""Convolutions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from jitnn import ops
+from jitnn.frontends.onnx.geometry import AUTO_PAD, Geometry, explicit_padding, per_axis, shared_out
 from jitnn.frontends.onnx.registry import operator
+from jitnn.frontends.onnx.types import size_list
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import DType
+from jitnn.ir.dtypes import compute_type
 from jitnn.ir.errors import ShapeError
-from jitnn.ir.index import Size, ceil_div
+from jitnn.ir.index import product
 from jitnn.ops import Tensor
-
-AUTO_PAD = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
-Pairs = list[tuple[Size, Size]]
-
-
-def per_axis(
-    x: Tensor, name: str, given: Sequence[int], default: int = 1, each: int = 1
-) -> list[int]:
-    count = each * max(x.ndim - 2, 0)
-    if given and (len(given) != count or min(given) < default):
-        raise ShapeError(f"{name} for {x!r} must be {count} numbers from {default} up, not {given}")
-    return list(given) or [default] * count
+from jitnn.ops.indexing import scatter_at
+from jitnn.ops.sampling import LINEAR, taps_around, total, weighted_pixels
+from jitnn.ops.transposed import conv_transpose as transposed
+from jitnn.ops.transposed import full_extents
 
 
-def explicit_padding(x: Tensor, pads: Sequence[int]) -> Pairs:
-    amounts = per_axis(x, "pads", pads, 0, 2)
-    return list(zip(amounts[: x.ndim - 2], amounts[x.ndim - 2 :], strict=True))
+def _check_kernel(weight: Tensor, kernel_shape: Sequence[int]) -> None:
+    if kernel_shape and not sizes.same_shape(weight.shape[2:], kernel_shape):
+        raise ShapeError(f"kernel_shape is {kernel_shape}, but the weight is {weight!r}")
 
 
-def shared_out(total: Size, auto_pad: str) -> tuple[Size, Size]:
-    """SAME_UPPER puts an odd element of padding at the end, and all else at the start."""
-    half = total // 2
-    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
-
-
-class Geometry:
-    """The attributes that say how a window slides, with defaults and `auto_pad` worked out."""
-
-    def __init__(
-        self,
-        x: Tensor,
-        taps: Sequence[Size],
-        strides: Sequence[int],
-        dilations: Sequence[int],
-        pads: Sequence[int],
-        auto_pad: str,
-    ) -> None:
-        if len(taps) != x.ndim - 2:
-            raise ShapeError(f"a window of {sizes.describe_shape(taps)} does not suit {x!r}")
-        self.extents = x.shape[2:]
-        self.strides = per_axis(x, "strides", strides)
-        self.dilations = per_axis(x, "dilations", dilations)
-        self.spans = [(t - 1) * d + 1 for t, d in zip(taps, self.dilations, strict=True)]
-        self.padding = explicit_padding(x, () if auto_pad == "VALID" else pads)
-        if auto_pad.startswith("SAME"):
-            self.padding = [
-                shared_out(
-                    sizes.maximum((ceil_div(size, step) - 1) * step + span - size, 0), auto_pad
-                )
-                for size, step, span in zip(self.extents, self.strides, self.spans, strict=True)
-            ]
-
-    def padding_for(self, ceil_mode: int) -> Pairs:
-        """With `ceil_mode`, room for a last, partial window, unless it would start in padding."""
-        if not ceil_mode:
-            return self.padding
-        pairs = []
-        axes = zip(self.extents, self.strides, self.spans, self.padding, strict=True)
-        for size, step, span, (before, after) in axes:
-            last = ceil_div(size + before + after - span, step) * step
-            last -= step if sizes.at_most(size + before, last) else 0
-            pairs.append((before, sizes.maximum(last + span - size - before, 0)))
-        return pairs
-
-
-@operator("Conv", auto_pad=AUTO_PAD, ignores=["kernel_shape"])
+@operator("Conv", auto_pad=AUTO_PAD)
 def conv(
     x: Tensor,
     weight: Tensor,
@@ -85,10 +33,11 @@ def conv(
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] = (),
     group: int = 1,
+    kernel_shape: Sequence[int] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
-    result_type: DType | None = None,
 ) -> Tensor:
+    _check_kernel(weight, kernel_shape)
     window = Geometry(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     return ops.conv(
         x,
@@ -98,29 +47,95 @@ def conv(
         padding=window.padding,
         dilations=window.dilations,
         groups=group,
-        dtype=result_type,
     )
 
 
-@operator("MaxPool", auto_pad=AUTO_PAD)
-def max_pool(
+@operator("ConvTranspose", auto_pad=AUTO_PAD)
+def conv_transpose(
     x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int],
     auto_pad: str,
-    ceil_mode: int = 0,
     dilations: Sequence[int] = (),
+    group: int,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
     pads: Sequence[int] = (),
-    storage_order: int = 0,
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
-    padding = window.padding_for(ceil_mode)
-    return ops.max_pool(
-        x, kernel_shape, strides=window.strides, padding=padding, dilations=window.dilations
+    _check_kernel(weight, kernel_shape)
+    strides, dilations = per_axis(x, "strides", strides), per_axis(x, "dilations", dilations)
+    extra = per_axis(x, "output_padding", output_padding, 0)
+    padding = explicit_padding(x, () if auto_pad == "VALID" else pads)
+    if output_shape or auto_pad.startswith("SAME"):
+        same = [size * step for size, step in zip(x.shape[2:], strides, strict=True)]
+        wanted = output_shape[-len(same) :] or same
+        full = full_extents(x, weight.shape[2:], strides, dilations)
+        for axis, size in enumerate(wanted):
+            spare = full[axis] + extra[axis] - size
+            padding[axis] = shared_out(spare, auto_pad) if sizes.at_most(0, spare) else (0, spare)
+    padding = [(before, after - more) for (before, after), more in zip(padding, extra, strict=True)]
+    return transposed(
+        x, weight, bias, strides=strides, padding=padding, dilations=dilations, groups=group
     )
 
 
-@operator("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
-    return x.mean(range(2, x.ndim), True)
+@operator("DeformConv")
+def deformable_conv(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Sequence[int] = (),
+    group: int,
+    kernel_shape: Sequence[int] = (),
+    offset_group: int,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    _check_kernel(weight, kernel_shape)
+    (images, channels, *extents), taps, grid = x.shape, weight.shape[2:], offsets.shape[2:]
+    wide, rows = compute_type(x.dtype), images * offset_group
+    offsets = offsets.astype(wide).reshape(rows, 1, product(taps), len(taps), *grid)
+    regular = Geometry(x, taps, strides, dilations, pads, "NOTSET").positions()
+    points = [
+        offsets[:, :, :, axis].reshape(rows, 1, *taps, *grid) + positions.astype(wide)
+        for axis, positions in enumerate(regular)
+    ]
+    pixels = x.astype(wide).reshape(rows, channels // offset_group, *extents)
+    columns = total(weighted_pixels(pixels, [taps_around(p, LINEAR) for p in points], "zeros"))
+    if mask is not None:
+        columns *= mask.astype(wide).reshape(rows, 1, *taps, *grid)
+    columns = columns.astype(x.dtype).reshape(images, channels * product(taps), *grid)
+    return ops.conv(
+        columns, weight.reshape(weight.shape[0], -1, *[1] * len(grid)), bias, groups=group
+    )
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    extents, taps = size_list(image_shape), size_list(block_shape)
+    image = ops.zeros((x.shape[0], x.shape[1] // product(taps), *extents), x.dtype)
+    window = Geometry(image, taps, strides, dilations, pads, "NOTSET")
+    positions = [
+        p + before for p, (before, _) in zip(window.positions(), window.padding, strict=True)
+    ]
+    grid = [p.shape[len(taps) + axis] for axis, p in enumerate(positions)]
+    updates = x.reshape(*image.shape[:2], *taps, *grid)
+    padded = ops.pad(image, [(0, 0), (0, 0), *window.padding])
+    padded = scatter_at(padded, (0, 1, *[None] * len(taps)), positions, updates, "add")
+    return ops.pad(
+        padded, [(0, 0), (0, 0), *[(-before, -after) for before, after in window.padding]]
+    )

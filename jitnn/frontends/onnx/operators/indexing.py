@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from jitnn import ops
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import one_int
 from jitnn.ir import sizes
+from jitnn.ir.dtypes import BOOL, F64, FLOATS, I64, U64
 from jitnn.ir.errors import ShapeError
 from jitnn.ops import Tensor
 from jitnn.ops.creation import coordinates
 from jitnn.ops.indexing import cumulative, scatter_at, take_at
 from jitnn.ops.rules import axis_of
 
-_REDUCTIONS = ("none", "add", "mul", "min", "max")
+_REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
 
 
 @operator("Gather", takes=Takes.BITS)
@@ -44,20 +47,41 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return take_at(x, sources, columns, indices.shape[:-1] + x.shape[batch_dims + len(columns) :])
 
 
+def _scattered(
+    scatter: Callable[[Tensor, Tensor, str | None], Tensor],
+    x: Tensor,
+    updates: Tensor,
+    reduction: str,
+) -> Tensor:
+    if reduction != "mean":
+        on_bools = {"add": "max", "mul": "min"} if x.dtype == BOOL else {}
+        return scatter(
+            x, updates, None if reduction == "none" else on_bools.get(reduction, reduction)
+        )
+    wide = F64 if x.dtype in FLOATS else U64 if x.dtype == U64 else I64
+    total = scatter(x.astype(wide), updates.astype(wide), "add")
+    count = scatter(ops.ones(x.shape, wide), ops.ones(updates.shape, wide), "add")
+    return (total / count if wide == F64 else total // count).astype(x.dtype)
+
+
 @operator("ScatterND", takes=Takes.BITS, reduction=_REDUCTIONS)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     columns, kept = _tuples(x, indices, 0)
     if not sizes.same_shape(updates.shape, indices.shape[:-1] + x.shape[len(columns) :]):
         raise ShapeError(f"updates {updates!r} do not fit indices {indices!r} into {x!r}")
     sources = (*[None] * len(columns), *kept)
-    return scatter_at(x, sources, columns, updates, None if reduction == "none" else reduction)
+    return _scattered(
+        lambda a, b, how: scatter_at(a, sources, columns, b, how), x, updates, reduction
+    )
 
 
 @operator("ScatterElements", "Scatter", takes=Takes.BITS, reduction=_REDUCTIONS)
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
-    return ops.put_along_axis(x, indices, updates, axis, None if reduction == "none" else reduction)
+    return _scattered(
+        lambda a, b, how: ops.put_along_axis(a, indices, b, axis, how), x, updates, reduction
+    )
 
 
 @operator("TensorScatter", takes=Takes.BITS, mode=("linear", "circular"))

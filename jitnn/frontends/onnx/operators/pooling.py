@@ -1,0 +1,125 @@
+"""Pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnn import ops
+from jitnn.frontends.onnx.geometry import AUTO_PAD, Geometry, explicit_padding, per_axis
+from jitnn.frontends.onnx.registry import operator
+from jitnn.frontends.onnx.types import size_list
+from jitnn.ir.dtypes import compute_type
+from jitnn.ir.index import product
+from jitnn.ops import Tensor
+from jitnn.ops.indexing import take_at
+from jitnn.ops.sorting import unravel
+from jitnn.ops.transposed import full_extents
+from jitnn.ops.windows import pool
+
+
+@operator("MaxPool", auto_pad=AUTO_PAD)
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    storage_order: int = 0,
+    strides: Sequence[int] = (),
+    outputs: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    window = Geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    padding = window.padding_for(ceil_mode)
+    peaks = pool("max", x, kernel_shape, window.strides, padding, window.dilations)
+    if not any(outputs[1:]):
+        return (peaks,)
+    rank, extents = len(kernel_shape), x.shape[2:]
+    taps, positions = range(2, 2 + rank), window.positions(ceil_mode)
+    clamped = [ops.clip(p, 0, size - 1) for p, size in zip(positions, extents, strict=True)]
+    shape = (*x.shape[:2], *kernel_shape, *peaks.shape[2:])
+    under = take_at(x, (0, 1, *[None] * rank), clamped, shape)
+    hit, flat = (under == ops.expand_dims(peaks, taps)) | (under != under), ops.constant(0)
+    for position, within, size in zip(positions, clamped, extents, strict=True):
+        hit, flat = hit & (position == within), flat * size + within
+    first = ops.where(hit, flat, product(extents)).min(taps)
+    if storage_order:
+        index = unravel(first, extents)
+        first = sum((i * product(extents[:axis]) for axis, i in enumerate(index[1:], 1)), index[0])
+    planes = ops.arange(product(x.shape[:2])).reshape(*x.shape[:2], *[1] * rank)
+    return peaks, first + planes * product(extents)
+
+
+@operator("AveragePool", auto_pad=AUTO_PAD)
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    window = Geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    padding = window.padding_for(ceil_mode)
+    if count_include_pad:
+        # What ceil_mode adds beyond the padding is never counted.
+        x = ops.pad(x, [(0, 0), (0, 0), *window.padding])
+        padding = [(0, a[1] - b[1]) for a, b in zip(padding, window.padding, strict=True)]
+    return ops.average_pool(
+        x, kernel_shape, strides=window.strides, padding=padding, dilations=window.dilations
+    )
+
+
+@operator("LpPool", auto_pad=AUTO_PAD)
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    p: int,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    window = Geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    powers, padding = abs(x).astype(compute_type(x.dtype)) ** p, window.padding_for(ceil_mode)
+    total = pool("add", powers, kernel_shape, window.strides, padding, window.dilations)
+    return (total ** (1 / p)).astype(x.dtype)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(range(2, x.ndim), True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.max(range(2, x.ndim), True)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
+    powers = abs(x).astype(compute_type(x.dtype)) ** p
+    return (powers.sum(range(2, x.ndim), True) ** (1 / p)).astype(x.dtype)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    full = full_extents(x, kernel_shape, per_axis(x, "strides", strides), [1] * len(kernel_shape))
+    extents = [size - sum(pair) for size, pair in zip(full, explicit_padding(x, pads), strict=True)]
+    shape = [*x.shape[:2], *extents] if output_shape is None else size_list(output_shape)
+    empty = ops.zeros(product(shape), x.dtype)
+    return ops.put_along_axis(empty, indices.reshape(x.size), x.reshape(x.size), 0).reshape(shape)

@@ -1,0 +1,192 @@
+"""Recurrent layers, unrolled. One product gives the inputs' part of the gates for all steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from jitnn import ops
+from jitnn.frontends.onnx.operators import arithmetic
+from jitnn.frontends.onnx.operators.control import trip_count
+from jitnn.frontends.onnx.registry import operator
+from jitnn.ir.errors import ShapeError, UnsupportedError
+from jitnn.ops import Tensor
+
+Activation = Callable[[Tensor], Tensor]
+DIRECTIONS = ("forward", "reverse", "bidirectional")
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "elu": (arithmetic.elu, {"alpha": 1.0}),
+    "hardsigmoid": (arithmetic.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "leakyrelu": (arithmetic.leaky_relu, {"alpha": 0.01}),
+    "relu": (ops.relu, {}),
+    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
+    "sigmoid": (ops.sigmoid, {}),
+    "softplus": (ops.softplus, {}),
+    "softsign": (arithmetic.softsign, {}),
+    "tanh": (ops.tanh, {}),
+    "thresholdedrelu": (arithmetic.thresholded_relu, {"alpha": 1.0}),
+}
+
+
+def activations_named(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    """Those that have parameters take the listed ones in turn."""
+    given, result = {"alpha": iter(alphas), "beta": iter(betas)}, []
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not supported")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        result.append(partial(function, **{k: next(given[k], v) for k, v in defaults.items()}))
+    return list(result)
+
+
+class _Direction(NamedTuple):
+    number: int
+    weights: Tensor
+    bias: Tensor | None
+    """Both of the hidden state's part of the gates."""
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def gates(self, hidden: Tensor, first: int = 0, last: int | None = None) -> Tensor:
+        size = self.weights.shape[1]
+        rows = slice(first * size, None if last is None else last * size)
+        return ops.linear(
+            hidden, self.weights[rows], None if self.bias is None else self.bias[rows]
+        )
+
+    def activate(self, which: int, x: Tensor) -> Tensor:
+        return self.activations[which](
+            x if self.clip is None else ops.clip(x, -self.clip, self.clip)
+        )
+
+
+Cell = Callable[[_Direction, Tensor, Sequence[Tensor]], Sequence[Tensor]]
+"""From the input's part of the gates and the states, the next states, with the hidden one first."""
+
+
+def _unroll(
+    cell: Cell,
+    usual_activations: Sequence[str],
+    x: Tensor,
+    input_weights: Tensor,
+    hidden_weights: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str,
+    layout: int = 0,
+) -> tuple[Tensor, ...]:
+    backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    if x.ndim != 3 or hidden_weights.ndim != 3 or hidden_weights.shape[0] != len(backwards):
+        raise ShapeError(f"{x!r} and weights {hidden_weights!r} do not make a {direction} layer")
+    names, each = activations or [*usual_activations] * len(backwards), len(usual_activations)
+    functions = activations_named(names, activation_alpha, activation_beta)
+    x = x.swapaxes(0, layout)
+    steps, empty = trip_count(x.shape[0]), ops.zeros((x.shape[1], hidden_weights.shape[2]), x.dtype)
+    histories, finals = [], []
+    for number, backward in enumerate(backwards):
+        biases = (None, None) if bias is None else ops.split(bias[number], 2)
+        way = _Direction(
+            number, hidden_weights[number], biases[1], functions[number * each :], clip
+        )
+        driven = ops.linear(x, input_weights[number], biases[0])
+        states: Sequence[Tensor] = [
+            empty if s is None else ops.take(s, number, layout) for s in initial
+        ]
+        history = [empty] * steps
+        for time in range(steps)[:: -1 if backward else 1]:
+            active = True if lengths is None else lengths[:, None] > time
+            updated = cell(way, driven[time], states)
+            states = [ops.where(active, *pair) for pair in zip(updated, states, strict=True)]
+            history[time] = ops.where(active, states[0], 0)
+        histories.append(ops.stack(history or [empty])[:steps])
+        finals.append(
+            states if lengths is None else [ops.where(lengths[:, None] > 0, s, 0) for s in states]
+        )
+    output = ops.moveaxis(ops.stack(histories, 1), 2, 0 if layout else 2)
+    return output, *(ops.stack(states, layout) for states in zip(*finals, strict=True))
+
+
+_layer = partial(
+    operator, forwards=_unroll, ignores=["hidden_size"], direction=DIRECTIONS, layout=(0, 1)
+)
+
+
+@_layer("RNN")
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return [way.activate(0, driven + way.gates(states[0]))]
+
+    return _unroll(cell, ["tanh"], x, w, r, bias, lengths, [hidden], **attributes)
+
+
+@_layer("GRU")
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    *,
+    linear_before_reset: int,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        (h,), fed, count = states, ops.split(driven, 3, 1), 3 if linear_before_reset else 2
+        own = ops.split(way.gates(h, 0, count), count, 1)
+        update, reset = (way.activate(0, fed[gate] + own[gate]) for gate in (0, 1))
+        recalled = reset * own[2] if linear_before_reset else way.gates(reset * h, 2)
+        return [(1 - update) * way.activate(1, fed[2] + recalled) + update * h]
+
+    return _unroll(cell, ["sigmoid", "tanh"], x, w, r, bias, lengths, [hidden], **attributes)
+
+
+@_layer("LSTM")
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    memory: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    input_forget: int,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        h, c = states
+        gates = ops.split(driven + way.gates(h), 4, 1)
+
+        def opening(gate: int, seen: Tensor) -> Tensor:
+            if peepholes is None:
+                return way.activate(0, gates[gate])
+            return way.activate(0, gates[gate] + ops.split(peepholes[way.number], 3)[gate] * seen)
+
+        admit = opening(0, c)
+        c = (1 - admit if input_forget else opening(2, c)) * c + admit * way.activate(1, gates[3])
+        return [opening(1, c) * way.activations[2](c), c]
+
+    return _unroll(
+        cell, ["sigmoid", "tanh", "tanh"], x, w, r, bias, lengths, [hidden, memory], **attributes
+    )

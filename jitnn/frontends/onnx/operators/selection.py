@@ -1,0 +1,42 @@
+"""Operators that sort, or whose result's size depends on the data."""
+
+from __future__ import annotations
+
+from jitnn import ops
+from jitnn.frontends.onnx.registry import operator
+from jitnn.frontends.onnx.types import one_size
+from jitnn.ir.index import product
+from jitnn.ops import Tensor, sorting
+
+
+@operator("TopK", ignores=["sorted"])
+def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1) -> tuple[Tensor, Tensor]:
+    return sorting.top_k(x, one_size(k), axis, largest=bool(largest))
+
+
+@operator("NonZero")
+def nonzero(x: Tensor) -> Tensor:
+    return sorting.nonzero(x)
+
+
+@operator("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    source = x.reshape(x.size) if axis is None else x
+    return ops.take(source, sorting.flatnonzero(condition), axis or 0)
+
+
+@operator("Unique")
+def unique(x: Tensor, *, axis: int | None = None, sorted: int) -> tuple[Tensor, ...]:
+    source = x.reshape(x.size) if axis is None else x
+    rows = ops.moveaxis(source, axis or 0, 0)
+    first, inverse, counts = sorting.equal_rows(
+        rows.reshape(rows.shape[0], product(rows.shape[1:]))
+    )
+    if not sorted:
+        order = sorting.argsort(first)
+        first, inverse, counts = (
+            first[order],
+            sorting.inverse_permutation(order)[inverse],
+            counts[order],
+        )
+    return ops.take(source, first, axis or 0), first, inverse, counts

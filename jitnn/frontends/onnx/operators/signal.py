@@ -1,0 +1,90 @@
+"""Fourier transforms and filter banks."""
+
+from __future__ import annotations
+
+from jitnn import ops
+from jitnn.frontends.onnx.registry import operator
+from jitnn.frontends.onnx.types import one_int, one_size, scalar
+from jitnn.ir import sizes
+from jitnn.ir.dtypes import F64, DType, compute_type
+from jitnn.ir.errors import ShapeError
+from jitnn.ir.index import Size
+from jitnn.ops import Tensor
+from jitnn.ops.fourier import fourier_transform
+from jitnn.ops.rules import axis_of
+
+_MEL_CORNER_HERTZ = 700
+
+
+def _resized(x: Tensor, length: Size) -> Tensor:
+    return ops.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, length - x.shape[-1])])
+
+
+@operator("DFT")
+def dft(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis: Tensor | int = -2,
+    *,
+    inverse: int = 0,
+    onesided: int,
+) -> Tensor:
+    along = axis_of(one_int(axis), x.ndim)
+    if along == x.ndim - 1 or sizes.fixed(x.shape[-1]) not in (1, 2):
+        raise ShapeError(f"the last axis of {x!r} must be the real and any imaginary part")
+    parts = list(ops.moveaxis(ops.moveaxis(x.astype(compute_type(x.dtype)), along, -2), -1, 0))
+    to_real = inverse and onesided
+    length = 2 * (x.shape[along] - 1) if to_real else x.shape[along]
+    length = sizes.dimension(length if dft_length is None else one_size(dft_length))
+    parts = [_resized(part, length) for part in parts]
+    if to_real:
+        # Each frequency below the middle also stands for its mirror image.
+        twice = 2 * ops.arange(length)
+        copies = ops.where((twice == 0) | (twice == length), 1, ops.where(twice < length, 2, 0))
+        parts = [part * copies.astype(part.dtype) for part in parts]
+    # The inverse is the conjugate of the transform of the conjugate.
+    given = None if len(parts) == 1 else -parts[1] if inverse else parts[1]
+    bins = length // 2 + 1 if onesided and not inverse else length
+    real, imaginary = fourier_transform(parts[0], given, bins)
+    parts = [real / length, -imaginary / length] if inverse else [real, imaginary]
+    return ops.moveaxis(ops.stack(parts[:1] if to_real else parts, -1), -2, along).astype(x.dtype)
+
+
+@operator("STFT")
+def stft(
+    signal: Tensor,
+    frame_step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int,
+) -> Tensor:
+    signal = signal[..., None] if signal.ndim == 2 else signal
+    length = signal.shape[1] if window is None else window.shape[0]
+    length = length if frame_length is None else one_size(frame_length)
+    starts = ops.arange(0, signal.shape[1] - length + 1, one_int(frame_step))
+    frames = ops.take(signal, starts[:, None] + ops.arange(length), 1)
+    return dft(frames if window is None else frames * window[:, None], onesided=onesided)
+
+
+@operator("MelWeightMatrix")
+def mel_weight_matrix(
+    mel_bins: Tensor,
+    dft_length: Tensor,
+    sample_rate: Tensor,
+    lowest: Tensor,
+    highest: Tensor,
+    *,
+    output_datatype: DType,
+) -> Tensor:
+    corners, length = one_size(mel_bins) + 2, one_size(dft_length)
+    low, high = (ops.log1p(scalar(x).astype(F64) / _MEL_CORNER_HERTZ) for x in (lowest, highest))
+    hertz = ops.expm1(low + ops.arange(corners, dtype=F64) * (high - low) / corners)
+    edges = ops.floor(hertz * _MEL_CORNER_HERTZ * (length + 1) / scalar(sample_rate).astype(F64))
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = ops.arange(length // 2 + 1, dtype=F64)[:, None]
+    sides = ops.where(
+        bins < centre, (bins - left) / (centre - left), (right - bins) / (right - centre)
+    )
+    weights = ops.where((bins > left) & (bins < right), sides, 0)
+    return ops.where(bins == centre, 1, weights).astype(output_datatype)
