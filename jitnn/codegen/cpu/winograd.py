@@ -28,7 +28,7 @@ from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel
 # than the textbook's 1 and 2, and all their products are still exact in binary.
 _A, _B = 0.625, 1.5
 _PLANES = 36
-_CHANNEL_BLOCK = 128
+_CHANNEL_BLOCK = 64
 _INPUT_FLOATS = 256 << 10
 _MAX_ROW_TILES = 17
 _SKEW = 16
@@ -151,10 +151,10 @@ class Winograd:
                     to = halfway.at(i * 6, at.index(window.channel) - start)
                     for j, x in enumerate(_spread_input([p.operand(window.pixel) for p in pixels])):
                         write(to.at(j).address, x)
-            with f.loop(0, 6) as j, f.loop(0, stop - start, lanes) as channel:
-                source = halfway.at(j, channel)
+            with f.loop(0, 6) as dx, f.loop(0, stop - start, lanes) as channel:
+                source = halfway.at(dx, channel)
                 column = [read(source.at(6 * i).address, "float", lanes) for i in range(6)]
-                to = self._inputs(start, j).at(slot, channel)
+                to = self._inputs(start, dx).at(slot, channel)
                 for row, x in enumerate(_spread_input(column)):
                     write(to.at(0, 6 * row * self.inputs.stride).address, x)
 
@@ -211,9 +211,9 @@ class Winograd:
             for row, x in enumerate(y):
                 write(results.at(0, position).at(4 * row).address, x)
             total[0] += (y[0] + y[1]) + (y[2] + y[3])
-        with f.when(any_lane((total[0] - total[0]).is_nan())):
-            with f.loop(0, rows) as dy, f.loop(0, columns) as dx:
-                self._directly(point, panel, top + dy, left + dx, results.at(4 * dy + dx))
+        spoiled = any_lane((total[0] - total[0]).is_nan())
+        with f.when(spoiled), f.loop(0, rows) as dy, f.loop(0, columns) as dx:
+            self._directly(point, panel, top + dy, left + dx, results.at(4 * dy + dx))
         start = panel * self.width
         for at in point.sweep(
             column, width, start, least(start + self.width, point.index(column.extent))
