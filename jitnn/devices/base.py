@@ -71,6 +71,11 @@ class Stream(ABC):
     @abstractmethod
     def replay(self, graph: Any) -> None: ...
 
+    def confine(  # noqa: B027
+        self, record: int, reads: Sequence[tuple[int, int]], writes: Sequence[tuple[int, int]]
+    ) -> None:
+        """The (address, size) spans that a record's kernel may touch, for a device that checks."""
+
     @abstractmethod
     def record(self) -> Any:
         """An event that happens once all the work queued so far has run."""
@@ -92,6 +97,8 @@ class Device(ABC):
     compiler: Compiler
     shares_host_memory: bool
     """Whether kernels can use any host address, which makes copies needless."""
+    checks_accesses = False
+    """Whether `Stream.confine` is worth calling."""
 
     @abstractmethod
     def load(self, binary: bytes, name: str, shared_bytes: int) -> Any:

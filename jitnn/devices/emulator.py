@@ -74,6 +74,7 @@ class _Event:
 class EmulatorDevice(Device):
     name = "emulator"
     shares_host_memory = False
+    checks_accesses = True
     target: GpuTarget
 
     def __init__(

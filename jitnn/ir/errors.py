@@ -16,6 +16,9 @@ class UnsupportedError(ModelError):
 class ShapeError(JitnnError):
     """An operation's operands or attributes break one of its rules."""
 
+    at_any_size = False
+    """Whether the operation failed without asking about any dynamic size."""
+
 
 class InputError(JitnnError):
     """The arrays given to a call do not fit the model."""

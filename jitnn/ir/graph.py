@@ -65,6 +65,7 @@ class Op:
 
     costly: ClassVar[bool] = False
     """Whether evaluating the definition takes far more memory than the operands do."""
+    foldable: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -95,6 +96,8 @@ class Value:
         self.origins: tuple[Origin, ...] = ()
         self.fingerprint: str | None = None
         """Set if the contents are known before any call; equal for equal contents in all plans."""
+        self.needs_kernel: bool = op.costly or any(x.needs_kernel for x in inputs)
+        """Whether only a kernel can find the contents, as when they depend on the call's data."""
 
     @property
     def ndim(self) -> int:

@@ -232,7 +232,7 @@ class Reduce(Scalar):
     def rebuilt(self, *fields: Any) -> Scalar:
         function, axes, body = fields
         if axes != self.axes:
-            axes = tuple(sorted(free_variables(axes), key=lambda var: var.name))
+            axes = tuple(sorted(free_variables(axes), key=lambda var: (len(var.name), var.name)))
         return Reduce(function, axes, body)
 
     @property

@@ -7,6 +7,7 @@ and is recorded as a guard: the plan serves every later call that gives the same
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -67,6 +68,8 @@ class SizeScope:
         self.values = SizeValues(symbols)
         self.names = names
         self.guards: dict[Guard, None] = {}
+        self.decisions = 0
+        """How often an answer has depended on the symbols' values."""
 
     @contextmanager
     def active(self) -> Iterator[SizeScope]:
@@ -86,7 +89,13 @@ def current(size: Size) -> int:
 
 
 def _guard(size: Expr, relation: str) -> None:
-    _SCOPE.get().guards[Guard(size, relation)] = None
+    scope = _SCOPE.get()
+    scope.guards[Guard(size, relation)] = None
+    scope.decisions += 1
+
+
+def decisions() -> int:
+    return _SCOPE.get().decisions
 
 
 def at_most(a: Size, b: Size) -> bool:
@@ -166,3 +175,9 @@ def describe(size: Size) -> str:
 
 def describe_shape(shape: Sequence[Size]) -> str:
     return f"[{', '.join(map(describe, shape))}]"
+
+
+def symbolic_name(size: Expr) -> str:
+    """A dynamic size in terms of the inputs' names for theirs, such as "2*batch"."""
+    names = dict(enumerate(_SCOPE.get().names))
+    return re.sub(r"s(\d+)", lambda found: names.get(int(found[1]), found[0]), str(size))

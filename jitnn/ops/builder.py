@@ -44,8 +44,8 @@ class Graph:
 
     def __init__(self, read_data: DataReader) -> None:
         self.read_data = read_data
-        self.origins: tuple[Origin, ...] = ()
-        """What new values are attributed to."""
+        self.origins: tuple[Origin, ...] | None = None
+        """What new values are attributed to; None between the user's operations."""
         self.live_values: Callable[[], Sequence[Tensor]] = tuple
         """The front end's values that are still to be used, which a cut in the plan keeps."""
         self._values: dict[tuple[Any, ...], Tensor] = {}
@@ -73,12 +73,13 @@ class Graph:
         if 0 in result.shape and not isinstance(op, Empty):
             return self.apply(Empty(result), ())
         value = Tensor(op, inputs, result, self.next_serial())
-        value.origins = self.origins
+        value.origins = self.origins or ()
+        value.needs_kernel |= isinstance(op, Input)
         if isinstance(op, Constant):
             value.fingerprint = op.fingerprint
             return value
         count = value.size
-        if not isinstance(count, int) or isinstance(op, Input | Sizes) or _uses_sizes(op):
+        if not isinstance(count, int) or not op.foldable or _uses_sizes(op):
             return value
         if count <= SMALL and not isinstance(op, Empty):
             folded = _fold_small(value)
@@ -204,11 +205,6 @@ def as_tensor(x: TensorLike | Sequence[Any], like: DType | None = None) -> Tenso
 # Reading tensors while tracing
 
 
-def _depends_on_data(x: Tensor) -> bool:
-    values = topological([x], lambda value: not value.is_constant)
-    return any(isinstance(value.op, Input) or value.op.costly for value in values)
-
-
 def contents(x: Tensor) -> Array:
     """Evaluate a tensor that does not depend on the call's data."""
     if isinstance(x.op, Constant):
@@ -221,7 +217,7 @@ def contents(x: Tensor) -> Array:
 
 def known(x: Tensor) -> Array:
     """The contents in this call. If they could differ in another, the plan is tied to them."""
-    if x.is_constant or not _depends_on_data(x):
+    if not x.needs_kernel:
         return contents(x)
     return current_graph().read_data(x, False)
 
@@ -232,7 +228,7 @@ def known_sizes(x: Tensor) -> list[Size]:
         raise ShapeError(f"sizes must be integers, not {x!r}")
     if isinstance(x.op, Sizes):
         return list(x.op.entries)
-    if x.is_constant or not _depends_on_data(x):
+    if not x.needs_kernel:
         return list(contents(x).reshape(-1).tolist())
     return list(current_graph().read_data(x, True).reshape(-1).tolist())
 
@@ -253,17 +249,20 @@ def uniform_value(x: Tensor) -> Any:
 def source_operation(kind: str, place: str) -> Iterator[None]:
     """Ops applied inside count as one operation of the user's model, which errors then name."""
     graph = current_graph()
-    if graph.origins:
+    if graph.origins is not None:
         yield
         return
     graph.origins = (Origin(kind, place, graph.next_serial()),)
+    decisions = sizes.decisions()
     try:
         yield
     except JitnnError as error:
+        if isinstance(error, ShapeError):
+            error.at_any_size = sizes.decisions() == decisions
         error.args = (f"{kind} {place}: {error}",)
         raise
     finally:
-        graph.origins = ()
+        graph.origins = None
 
 
 def _caller() -> str:
@@ -278,7 +277,7 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def traced(*args: P.args, **kwargs: P.kwargs) -> R:
-        if current_graph().origins:
+        if current_graph().origins is not None:
             return function(*args, **kwargs)
         with source_operation(function.__name__, _caller()):
             return function(*args, **kwargs)

@@ -68,6 +68,10 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
     if isinstance(exponent, Const) and exponent.value in (1, 2, 3, 4):
         return math.prod([base] * (int(exponent.value) - 1), start=base)
     if base.dtype in FLOATS:
+        if isinstance(exponent, Const) and exponent.value in (0.5, -0.5, -1):
+            # Unlike a square root, a power gives +0 for -0 and +inf for -inf.
+            root = select(call("eq", base, -math.inf), math.inf, call("sqrt", base) + 0)
+            return root if exponent.value == 0.5 else 1 / (base if exponent.value == -1 else root)
         return call("pow", base, exponent)
     # Square and multiply. Past seven bits of exponent, only 0, 1 and -1 do not overflow.
     one = const(1, base.dtype)

@@ -88,6 +88,7 @@ class Sequential(Op):
     """Starts from a copy of its first input, and updates that step by step, in order."""
 
     costly: ClassVar[bool] = True
+    foldable: ClassVar[bool] = False
 
     def domain(self, inputs: Sequence[Value]) -> tuple[Shape, tuple[int, ...]]:
         """The shape of all the steps, and its axes along which they are independent."""

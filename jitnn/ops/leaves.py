@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Leaf(Op):
 
 @dataclass(frozen=True)
 class Input(Leaf):
+    foldable: ClassVar[bool] = False
+
     position: int
 
 
@@ -50,6 +53,8 @@ class Empty(Leaf):
 @dataclass(frozen=True)
 class Sizes(Leaf):
     """A small integer tensor whose entries depend on dynamic sizes: shape arithmetic."""
+
+    foldable: ClassVar[bool] = False
 
     entries: tuple[Size, ...]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitnn import ops
+import jitnn.ops as ops
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import Array, Number
 from jitnn.ir.errors import ShapeError

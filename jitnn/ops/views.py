@@ -6,6 +6,7 @@ import builtins
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -350,3 +351,21 @@ def pad(x: TensorLike, amounts: Sequence[Sequence[Size]], value: TensorLike = 0)
     if all(amount == 0 for amount in before + after):
         return x
     return apply(Pad(before, after), x, reshape(as_tensor(value, x.dtype), ()))
+
+
+@dataclass(frozen=True)
+class Copy(Bijection):
+    """Gives graph output `position` a value of its own, where it would repeat another's."""
+
+    foldable: ClassVar[bool] = False
+
+    position: int
+
+    def result(self, inputs: Sequence[Value]) -> TensorType:
+        return TensorType(inputs[0].dtype, inputs[0].shape)
+
+    def source(self, out: Point, shape: Shape) -> Point:
+        return out
+
+    def target(self, point: Point, shape: Shape) -> Point:
+        return point

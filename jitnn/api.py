@@ -1,0 +1,121 @@
+"""`jitnn.compile` and `jitnn.jit`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, overload
+
+from jitnn import feeds
+from jitnn.engine import Engine
+from jitnn.frontends.base import Model
+from jitnn.frontends.function import FunctionModel, parameter_names
+from jitnn.ir.errors import InputError, ModelError
+from jitnn.ops import Tensor
+from jitnn.options import Options
+
+
+def load_model(source: Any, examples: tuple[Any, ...] = ()) -> Model:
+    if isinstance(source, str | os.PathLike) or type(source).__name__ == "ModelProto":
+        from jitnn.frontends import onnx
+
+        return onnx.load(source)
+    if not callable(source):
+        rule = "a source must be a path, an onnx.ModelProto or a function"
+        raise ModelError(f"{rule}, not {type(source).__name__}")
+    function = source.__wrapped__ if isinstance(source, Jitted) else source
+    names = parameter_names(function, len(examples))
+    return FunctionModel(function, list(map(feeds.example_spec, names, examples)))
+
+
+def compile(source: Any, *example_inputs: Any, **options: Any) -> Engine:
+    """Validate a model, and make an engine that runs it.
+
+    `source` is the path of an ONNX file, an `onnx.ModelProto`, or a function over tensors, which
+    needs example inputs. Kernels are built now if the shapes are known, else at the first call.
+    """
+    checked = Options.from_keywords(options)
+    engine = Engine(load_model(source, example_inputs), checked)
+    if example_inputs:
+        engine.plan(feeds.by_name(engine.inputs, example_inputs, {}))
+    return engine
+
+
+class Jitted:
+    """A function that is compiled at its first call, and again for new types or settings.
+
+    Arrays become its inputs. Any other argument, such as a number or a flag, is a setting.
+    """
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function)
+        self._options, self._signature = options, inspect.signature(function)
+        self._engines: dict[Any, Engine] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        arguments = (*args, *named.values())
+        if any(isinstance(argument, Tensor) for argument in arguments):
+            return self.__wrapped__(*args, **named)  # Part of another function's trace.
+        return self.engine_for(*args, **named)(*filter(_is_array, arguments))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def engine_for(self, *args: Any, **named: Any) -> Engine:
+        """The engine that serves these arguments. Its inputs are the arrays among them."""
+        arguments = (*args, *named.values())
+        key = (*named, *[x.dtype if _is_array(x) else (type(x), _setting(x)) for x in arguments])
+        try:
+            engine = self._engines.get(key)
+        except TypeError as error:
+            raise InputError(
+                f"an argument must be an array or a hashable setting: {error}"
+            ) from None
+        if engine is None:
+            with self._lock:
+                engine = self._engines[key] = self._engines.get(key) or self._compile(args, named)
+        return engine
+
+    def _compile(self, args: tuple[Any, ...], named: dict[str, Any]) -> Engine:
+        self._signature.bind(*args, **named)
+        leading = functools.partial(self.__wrapped__, **named)
+        given = dict(zip(parameter_names(leading, len(args)), args, strict=True)) | named
+        specs = [feeds.example_spec(name, x) for name, x in given.items() if _is_array(x)]
+        settings = {name: None if _is_array(x) else x for name, x in given.items()}
+        function, count = self.__wrapped__, len(args)
+
+        def traced(*tensors: Tensor) -> Any:
+            filled = settings | {spec.name: x for spec, x in zip(specs, tensors, strict=True)}
+            items = list(filled.items())
+            return function(*[x for _, x in items[:count]], **dict(items[count:]))
+
+        return Engine(FunctionModel(traced, specs), self._options)
+
+
+def _is_array(argument: Any) -> bool:
+    return hasattr(argument, "__dlpack__")
+
+
+def _setting(argument: Any) -> Any:
+    """0.0 and -0.0 are equal, and NaN is not equal to itself."""
+    return repr(argument) if isinstance(argument, float) else argument
+
+
+@overload
+def jit(function: Callable[..., Any], /, **options: Any) -> Jitted: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Decorates a function over tensors. It takes the options of `compile`."""
+    checked = Options.from_keywords(options)
+    return (
+        functools.partial(Jitted, options=checked)
+        if function is None
+        else Jitted(function, checked)
+    )

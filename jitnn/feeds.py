@@ -1,0 +1,159 @@
+"""Checks a call's arrays against a model's inputs, and brings them into the form kernels read."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitnn.frontends.base import TensorSpec
+from jitnn.ir import dtypes
+from jitnn.ir.dtypes import BOOL, F32, FLOATS, INTEGERS, Array, DType
+from jitnn.ir.errors import InputError
+
+_DLPACK_HOST = (1, 3)
+
+
+def stored_type(dtype: DType) -> DType:
+    """The IR carries float8, int4 and their kin as their bits."""
+    return dtypes.U8 if dtype.itemsize == 1 and dtype not in dtypes.ALL else dtype
+
+
+def by_name(
+    specs: Sequence[TensorSpec], args: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    if len(args) > len(specs):
+        raise InputError(f"got {len(args)} inputs, but the model takes {_listed(specs)}")
+    feed = {spec.name: array for spec, array in zip(specs, args, strict=False)}
+    for name in feed.keys() & named.keys():
+        raise InputError(f"input {name!r} is given both by position and by name")
+    return feed | dict(named)
+
+
+def given_specs(
+    required: Sequence[TensorSpec], optional: Sequence[TensorSpec], feed: Mapping[str, Any]
+) -> list[TensorSpec]:
+    """The inputs that a feed holds, in the model's order."""
+    if not isinstance(feed, Mapping):
+        raise InputError(f"a feed must be a dict of arrays by name, not {type(feed).__name__}")
+    specs = [*required, *(spec for spec in optional if spec.name in feed)]
+    names = {spec.name for spec in specs}
+    problems = [f"there is no input {name!r}" for name in feed if name not in names]
+    problems += [f"input {spec.name!r} is missing" for spec in required if spec.name not in feed]
+    if problems:
+        raise InputError(f"{'; '.join(problems)}: the model takes {_listed(required)}")
+    return specs
+
+
+def _listed(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(repr(spec.name) for spec in specs) or "no inputs"
+
+
+def is_on_gpu(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _DLPACK_HOST
+
+
+def type_of(array: Any) -> DType:
+    """Of a NumPy, CuPy or torch array."""
+    dtype = array.dtype
+    return dtype if isinstance(dtype, np.dtype) else np.dtype(str(dtype).removeprefix("torch."))
+
+
+def _library(array: Any) -> str:
+    return next(
+        (c.__module__ for c in type(array).__mro__ if c.__module__ in ("torch", "cupy")), ""
+    )
+
+
+def as_numpy(name: str, given: Any) -> Array:
+    if _library(given) == "torch":
+        import torch
+
+        # NumPy cannot take bfloat16 from torch, but it can take the bytes.
+        data = given.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return np.asarray(data.view(type_of(given)).reshape(tuple(given.shape)))
+    try:
+        return np.asarray(given.get() if _library(given) == "cupy" else given)
+    except ValueError as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from None
+
+
+def example_spec(name: str, example: Any) -> TensorSpec:
+    """Python's floats stand for float32."""
+    array = example if hasattr(example, "dtype") else as_numpy(name, example)
+    dtype = type_of(array).newbyteorder("=")
+    dtype = F32 if dtype in FLOATS and array is not example else dtype
+    if dtype not in dtypes.ALL:
+        raise InputError(f"input {name!r} must be an array of numbers, not of {dtype}")
+    return TensorSpec(name, dtype, tuple(array.shape))
+
+
+def host_array(spec: TensorSpec, given: Any) -> Array:
+    """Other widths of the same kind of number are converted, if no value changes its meaning."""
+    array = as_numpy(spec.name, given)
+    wanted, found = spec.dtype, array.dtype.newbyteorder("=")
+    if found != wanted:
+        whole = INTEGERS | {BOOL}
+        plain = not hasattr(given, "dtype") and (found in INTEGERS or array.size == 0)
+        if not (
+            {found, wanted} <= whole
+            or (wanted in FLOATS and (found in FLOATS or plain))
+            or (plain and wanted in whole)
+        ):
+            raise InputError(f"input {spec.name!r} must be {wanted}, not {found}")
+        with np.errstate(all="ignore"):
+            converted = array.astype(wanted)
+        changed = np.isinf(converted) > np.isinf(array) if wanted in FLOATS else converted != array
+        if changed.any():
+            value = array[changed].flat[0]
+            raise InputError(f"input {spec.name!r} must be {wanted}, which cannot hold {value}")
+        array = converted
+    return np.require(array, wanted, "CAE").view(stored_type(wanted))
+
+
+def gpu_array(spec: TensorSpec, given: Any) -> Any:
+    if not is_on_gpu(given):
+        raise InputError(f"input {spec.name!r} is on the host, while other inputs are on the GPU")
+    if type_of(given) != spec.dtype:
+        raise InputError(f"input {spec.name!r} must be {spec.dtype}, not {type_of(given)}")
+    return given.detach() if _library(given) == "torch" else given
+
+
+def declared_shape(spec: TensorSpec, shape: Sequence[int], *, strict: bool) -> Sequence[int | str]:
+    """Which sizes of an input are dynamic. Unless `strict`, any shape passes, as a static one."""
+    if spec.shape is None:
+        return [f"{spec.name}.{axis}" for axis in range(len(shape))]
+    if len(shape) != len(spec.shape):
+        problem = f"it has {len(shape)} axes, not {len(spec.shape)}"
+    else:
+        pairs = enumerate(zip(shape, spec.shape, strict=True))
+        wrong = (f"axis {a} is {n}, not {w}" for a, (n, w) in pairs if type(w) is int and n != w)
+        problem = next(wrong, "")
+    if not problem:
+        return spec.shape
+    if not strict:
+        return shape
+    wanted = ", ".join(map(str, spec.shape))
+    raise InputError(
+        f"input {spec.name!r} must have shape [{wanted}], not {list(shape)}: {problem}"
+    )
+
+
+def result_converter(given: Sequence[Any], from_gpu: bool) -> Callable[[Any], Any] | None:
+    """What turns results into arrays of the caller's library, where that is not ours."""
+    libraries = [(_library(array), array) for array in given if _library(array)]
+    if not libraries:
+        return None
+    name, example = libraries[0]
+    module: Any = importlib.import_module(name)
+    if name == "cupy":
+        return None if from_gpu else module.asarray
+
+    def to_torch(result: Any) -> Any:
+        bits = result.view(f"i{result.dtype.itemsize}")
+        tensor = module.from_dlpack(bits).view(getattr(module, result.dtype.name))
+        return tensor.to(example.device)
+
+    return to_torch

@@ -1,0 +1,62 @@
+"""Python functions over tensors, as models."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jitnn.frontends.base import TensorSpec
+from jitnn.ir.errors import InputError, ModelError
+from jitnn.ir.index import Size
+from jitnn.ir.sizes import symbolic_name
+from jitnn.ops import Tensor
+from jitnn.ops.builder import as_tensor
+
+
+def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    """The names of the first `count` positional parameters; those in `*args` are numbered."""
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind(*range(count))
+    except TypeError as error:
+        name = getattr(function, "__name__", "the function")
+        raise InputError(f"{name}{signature} cannot take {count} example inputs: {error}") from None
+    names = []
+    for name, given in bound.arguments.items():
+        names += [f"{name}{i}" for i in range(len(given))] if isinstance(given, tuple) else [name]
+    return names
+
+
+class FunctionModel:
+    """The function is traced again for each new shape, since it may branch on its inputs' sizes."""
+
+    optional_inputs: Sequence[TensorSpec] = ()
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[TensorSpec]) -> None:
+        self.function, self.inputs = function, inputs
+        self.outputs: Sequence[TensorSpec] = ()
+
+    def trace(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        result = self.function(*inputs.values())
+        if result is None:
+            raise ModelError("the function returns nothing; it must return its results")
+        if isinstance(result, Mapping):
+            named = dict(result)
+        elif isinstance(result, tuple | list):
+            named = {f"output{position}": item for position, item in enumerate(result)}
+        else:
+            named = {"output": result}
+        outputs = {name: as_tensor(item) for name, item in named.items()}
+        if not self.outputs:
+            self.outputs = [
+                TensorSpec(name, x.dtype, tuple(map(_declared, x.shape)))
+                for name, x in outputs.items()
+            ]
+        if list(outputs) != [spec.name for spec in self.outputs]:
+            raise ModelError(f"the function's results changed with its inputs, to {list(outputs)}")
+        return list(outputs.values())
+
+
+def _declared(size: Size) -> int | str:
+    return size if isinstance(size, int) else symbolic_name(size)

@@ -1,0 +1,65 @@
+"""The options of `jitnn.compile`, validated."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jitnn.ir.errors import OptionError
+from jitnn.ir.target import gpu_target
+from jitnn.runtime.cache import default_folder
+
+PRECISIONS = (None, "tf32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "auto"
+    precision: str | None = None
+    fuse: bool = True
+    target: str | None = None
+    emitter: str = "cuda"
+    shapes: Mapping[str, Any] | None = None
+    threads: int | None = None
+    cache: str | os.PathLike[str] | bool | None = None
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> Options:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in given.keys() - names:
+            raise OptionError(f"there is no option {name!r}; the options are {', '.join(names)}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        devices = r"auto|cpu|emulator|cuda(:\d+)?"
+        self._require(
+            "device",
+            isinstance(self.device, str) and bool(re.fullmatch(devices, self.device)),
+            "'auto', 'cuda', 'cuda:N', 'cpu' or 'emulator'",
+        )
+        self._require("precision", self.precision in PRECISIONS, f"one of {PRECISIONS}")
+        self._require("fuse", isinstance(self.fuse, bool), "True or False")
+        self._require("emitter", self.emitter == "cuda", "'cuda'")
+        self._require("shapes", isinstance(self.shapes, Mapping | None), "a dict")
+        counted = type(self.threads) is int and self.threads >= 1
+        self._require("threads", self.threads is None or counted, "a positive integer")
+        is_folder = isinstance(self.cache, str | os.PathLike | bool | None)
+        self._require("cache", is_folder, "a folder or False")
+        if self.target is not None:
+            gpu_target(str(self.target))
+            self._require("target", self.device != "cpu", "left out for device 'cpu'")
+
+    def _require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise OptionError(f"option {name} must be {rule}, not {getattr(self, name)!r}")
+
+    @property
+    def cache_folder(self) -> Path | None:
+        if self.cache is None or isinstance(self.cache, bool):
+            return None if self.cache is False else default_folder()
+        return Path(self.cache).expanduser()

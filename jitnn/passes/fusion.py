@@ -1,0 +1,328 @@
+"""Divides the graph into kernel groups, greedily and in order.
+
+A group grows from an anchor. A later value joins it, in the epilogue, if it is computed at the
+same point of the kernel's loops. A value in no group floats: its readers compute it as they load.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from jitnn.ir import sizes
+from jitnn.ir.graph import Point, Shape, broadcast_point, readers_of, schedule
+from jitnn.ir.index import Var
+from jitnn.ir.scalar import reduction_axes
+from jitnn.ir.terms import substitute
+from jitnn.ops import Tensor
+from jitnn.ops.attend import Attention
+from jitnn.ops.elementwise import Pointwise
+from jitnn.ops.indexing import Sequential
+from jitnn.ops.leaves import Input
+from jitnn.ops.reductions import RowOp
+from jitnn.ops.views import Bijection, Concat, Reshape, View
+from jitnn.passes.storage_rules import (
+    demands,
+    is_free,
+    own_cost,
+    reason_to_store,
+    uses_matrix_kernel,
+)
+
+MAX_MEMBERS = 96
+MAX_FLOATING_DEPTH = 32
+"""These two bound the size of a kernel, and so keep compile time linear in the graph's."""
+
+
+class Kind(Enum):
+    MAP = "map"
+    WINDOW = "window"
+    """A map whose anchor has loops of its own, such as pooling."""
+    ROWS = "rows"
+    MATMUL = "matmul"
+    ATTENTION = "attention"
+    SERIAL = "serial"
+
+
+class Refusal(NamedTuple):
+    """Why `value` was not fused with its neighbour."""
+
+    value: Tensor
+    reason: str
+
+
+@dataclass(eq=False)
+class Group:
+    kind: Kind
+    anchor: Tensor
+    shape: Shape
+    """What the kernel's loops run over."""
+    row_axes: tuple[int, ...] = ()
+    members: list[Tensor] = field(default_factory=list)
+    stored: list[Tensor] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    position: int = 0
+    has_readers: bool = False
+    """Until something outside reads it, the group can still move to the end of the order."""
+
+    @property
+    def point(self) -> Point:
+        """Loop variables for `shape`. Along a row they are those that the reductions bind."""
+        extents = [self.shape[axis] for axis in self.row_axes]
+        inner = dict(zip(self.row_axes, reduction_axes(extents, ()), strict=True))
+        return tuple(
+            0 if size == 1 else inner.get(axis) or Var(f"d{axis}", size)
+            for axis, size in enumerate(self.shape)
+        )
+
+
+class Member(NamedTuple):
+    group: Group
+    point: Point
+    """The element computed at the group's `point`."""
+    follows: Tensor | None = None
+    """The member that `point` derives from, if it is not the group's own."""
+
+
+@dataclass
+class Partition:
+    groups: list[Group]
+    """In launch order."""
+    members: dict[Tensor, Member]
+    concats: dict[Tensor, Tensor]
+    """For each part that is written straight into a concatenation, that concatenation."""
+    readers: dict[Tensor, list[Tensor]]
+
+
+def fuse(outputs: Sequence[Tensor], across_operations: bool) -> Partition:
+    """Without `across_operations`, each source operation gets kernels of its own."""
+    return _Fusion(outputs, across_operations).run()
+
+
+def _is_row_op(value: Tensor) -> bool:
+    if not isinstance(value.op, RowOp):
+        return False
+    shape = value.inputs[0].shape
+    return 0 not in shape and any(shape[axis] != 1 for axis in value.op.axes)
+
+
+def _anchor_kind(value: Tensor) -> Kind | None:
+    if uses_matrix_kernel(value):
+        return Kind.MATMUL
+    if isinstance(value.op, Attention):
+        return Kind.ATTENTION
+    if isinstance(value.op, Sequential):
+        return Kind.SERIAL
+    return Kind.WINDOW if value.op.costly else None
+
+
+class _Fusion:
+    def __init__(self, outputs: Sequence[Tensor], across_operations: bool) -> None:
+        self.values = schedule(outputs)
+        self.readers = readers_of(self.values)
+        self.demands = demands(self.values, self.readers)
+        self.across_operations = across_operations
+        self.delivered = set(outputs) if across_operations else {*outputs, *self._results()}
+        self.groups: list[Group] = []
+        self.members: dict[Tensor, Member] = {}
+        self.concats: dict[Tensor, Tensor] = {}
+        self.positions = itertools.count()
+        self.latest: dict[Tensor, Group | None] = {}
+        """The last group that each value needs to have run."""
+        self.floating: dict[Tensor, tuple[int, int]] = {}
+        """The cost and the depth of each floating value."""
+
+    def _results(self) -> list[Tensor]:
+        """The values that pass between source operations. A reshape moves no data."""
+        seen_by: dict[Tensor, set[object]] = {}
+        for value in reversed(self.values):
+            seen_by[value] = set().union(
+                *[
+                    seen_by[r] if isinstance(r.op, Reshape) else {r.origins[:1]}
+                    for r in self.readers[value]
+                ]
+            )
+        return [
+            value
+            for value, origins in seen_by.items()
+            if value.inputs and not isinstance(value.op, Reshape) and origins - {value.origins[:1]}
+        ]
+
+    def run(self) -> Partition:
+        for value in self.values:
+            if value.is_constant or isinstance(value.op, Input):
+                self.latest[value] = None
+            else:
+                self._place(value)
+        self._mark_stores()
+        groups = sorted(self.groups, key=lambda group: group.position)
+        return Partition(groups, self.members, self.concats, self.readers)
+
+    def _place(self, value: Tensor) -> None:
+        kind = _anchor_kind(value)
+        if kind is not None:
+            self._start(Group(kind, value, value.shape))
+        elif _is_row_op(value):
+            self._place_row_op(value)
+        elif not (self._join(value) or self._place_concat(value)):
+            self._float(value)
+        own = self.members[value].group if value in self.members else None
+        for operand in value.inputs:
+            if operand in self.members and self.members[operand].group is not own:
+                group = self.members[operand].group
+                group.has_readers = True
+                if not any(refusal.value is value for refusal in group.refusals):
+                    group.refusals.append(Refusal(value, self._why_outside(value, own)))
+
+    def _why_outside(self, value: Tensor, own: Group | None) -> str:
+        if not self.across_operations:
+            return "fusion is turned off"
+        if own is not None and own.anchor is not value:
+            return "it runs in the kernel of its other operand"
+        if value.op.costly or isinstance(value.op, RowOp):
+            return f"{value.op.name} combines elements that different threads produce"
+        kind = "a view" if isinstance(value.op, View) else "it"
+        return f"{kind} does not map elements one to one, so its readers load through it"
+
+    def _start(self, group: Group) -> None:
+        group.position = next(self.positions)
+        self.groups.append(group)
+        self._add(group.anchor, Member(group, broadcast_point(group.point, group.anchor.shape)))
+
+    def _add(self, value: Tensor, member: Member) -> None:
+        member.group.members.append(value)
+        self.members[value] = member
+        self.latest[value] = member.group
+
+    def _last_needed(self, values: Sequence[Tensor]) -> Group | None:
+        needed = [group for value in values if (group := self.latest[value]) is not None]
+        return max(needed, key=lambda group: group.position, default=None)
+
+    def _obstacle(self, value: Tensor, group: Group, inside: Sequence[Tensor]) -> str | None:
+        """Why `value` cannot join. If it can, the group moves late enough for its other inputs."""
+        if group.kind is Kind.SERIAL:
+            return "a scan or scatter has no epilogue"
+        if len(group.members) >= MAX_MEMBERS:
+            return f"a kernel holds at most {MAX_MEMBERS} operations"
+        separate = value.origins[:1] != group.anchor.origins[:1] and not self.across_operations
+        if separate and not isinstance(value.op, Reshape):
+            return "fusion is turned off"
+        last = self._last_needed([x for x in value.inputs if not any(x is y for y in inside)])
+        if last is group:
+            return "it also needs elements that other threads of this kernel produce"
+        if last is not None and last.position > group.position:
+            if group.has_readers:
+                return "its other operand comes from a later kernel"
+            group.position = next(self.positions)
+        return None
+
+    def _join(self, value: Tensor) -> bool:
+        if not isinstance(value.op, Pointwise | Bijection):
+            return False
+        operands = [x for x in value.inputs if x in self.members]
+        for lead in sorted(operands, key=lambda x: -self.members[x].group.position):
+            group, point, follows = self.members[lead]
+            if isinstance(value.op, Bijection):
+                member, inside = Member(group, value.op.target(point, lead.shape), lead), [lead]
+            else:
+                if sizes.same_shape(lead.shape, value.shape):
+                    member = Member(group, point, None if follows is None else lead)
+                elif group.kind is Kind.ROWS and sizes.same_shape(value.shape, group.shape):
+                    member = Member(group, group.point)
+                else:
+                    continue
+                inside = [
+                    x
+                    for x in operands
+                    if self.members[x][:2] == (group, broadcast_point(member.point, x.shape))
+                ]
+            obstacle = self._obstacle(value, group, inside) if inside else None
+            if inside and obstacle is None:
+                self._add(value, member)
+                return True
+            if obstacle is not None:
+                group.refusals.append(Refusal(value, obstacle))
+        return False
+
+    def _place_row_op(self, value: Tensor) -> None:
+        assert isinstance(value.op, RowOp)
+        (x,) = value.inputs
+        axes = value.op.axes
+        group = self._rows_to_share(x, axes)
+        if group is None or self._obstacle(value, group, [x] if self.latest[x] is group else []):
+            self._start(Group(Kind.ROWS, value, x.shape, axes))
+            return
+        if group.kind is Kind.MAP:
+            before = group.point
+            group.kind, group.row_axes = Kind.ROWS, axes
+            renamed = {a: b for a, b in zip(before, group.point, strict=True) if a != b}
+            for earlier in group.members:
+                member = self.members[earlier]
+                self.members[earlier] = member._replace(point=substitute(member.point, renamed))
+        self._add(value, Member(group, broadcast_point(group.point, value.shape)))
+
+    def _rows_to_share(self, x: Tensor, axes: tuple[int, ...]) -> Group | None:
+        """A group that runs over the same rows: the one that computes x, or else the last one."""
+        member = self.members.get(x)
+        if member is not None and member.group.kind in (Kind.MAP, Kind.ROWS):
+            group = member.group
+            same_rows = group.kind is Kind.MAP or group.row_axes == axes
+            return group if same_rows and member.point == group.point else None
+        if not self.groups:
+            return None
+        group = self.groups[-1]
+        same_rows = group.row_axes == axes and group.shape == x.shape
+        return group if same_rows and self.latest[x] is not group else None
+
+    def _place_concat(self, value: Tensor) -> bool:
+        """If kernels compute all the parts, they write them in place."""
+        parts = value.inputs
+        if not isinstance(value.op, Concat) or len(set(parts)) < len(parts):
+            return False
+        for part in parts:
+            if part not in self.members or part in self.concats or part in self.delivered:
+                return False
+            if self.members[part].group.kind is Kind.SERIAL:
+                return False
+        self.concats.update(dict.fromkeys(parts, value))
+        self.latest[value] = self._last_needed(parts)
+        return True
+
+    def _float(self, value: Tensor) -> None:
+        below = [self.floating[x] for x in dict.fromkeys(value.inputs) if x in self.floating]
+        cost = own_cost(value) + sum(cost for cost, _ in below)
+        depth = 1 + max((depth for _, depth in below), default=0)
+        reason = reason_to_store(value, cost, self.demands[value])
+        if depth > MAX_FLOATING_DEPTH or cost > 8 * MAX_MEMBERS:
+            reason = "the kernel that reads it would grow too large"
+        if reason is None and value not in self.delivered:
+            self.floating[value] = cost, depth
+            self.latest[value] = self._last_needed(value.inputs)
+            return
+        refusals = [Refusal(value, f"it is stored, since {reason}")] if reason else []
+        self._start(Group(Kind.MAP, value, value.shape, refusals=refusals))
+
+    def _mark_stores(self) -> None:
+        """Store what is delivered or read from outside, but not views of it or widened copies."""
+        wanted = self.delivered | set(self.concats)
+        needed = set(wanted)
+        for value in reversed(self.values):
+            if value not in self.members:
+                needed.update(() if value.is_constant else value.inputs)
+                continue
+            group = self.members[value].group
+            outside = [
+                x
+                for x in value.inputs
+                if x not in self.members or self.members[x].group is not group
+            ]
+            needed.update(outside)
+            if value not in needed:
+                continue
+            if value not in wanted and not outside and is_free(value):
+                needed.add(value.inputs[0])
+            else:
+                group.stored.insert(0, value)

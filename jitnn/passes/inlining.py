@@ -1,0 +1,110 @@
+"""Turns values into scalar expressions over one kernel's buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from jitnn.ir import scalar as sc
+from jitnn.ir.dtypes import I64, compute_type
+from jitnn.ir.graph import Operand, Point
+from jitnn.ir.index import Index, Size, never_negative
+from jitnn.ir.kernel import Store
+from jitnn.ops import Tensor
+from jitnn.ops.builder import contents, uniform_value
+from jitnn.ops.leaves import Input, Ramp
+from jitnn.passes.layout import Role, Slot, Storage, offset_in, row_major
+
+
+class Memory(dict[Tensor, Storage]):
+    """Where each stored value of a plan lies. Inputs and constants get their place on demand."""
+
+    def __init__(self) -> None:
+        self.faults: dict[tuple[Tensor, Size], Slot] = {}
+
+    def holds(self, value: Tensor) -> bool:
+        if value in self or isinstance(value.op, Input):
+            return True
+        return value.is_constant and 0 not in value.shape and not isinstance(value.op, Ramp)
+
+    def __missing__(self, value: Tensor) -> Storage:
+        if isinstance(value.op, Input):
+            slot = Slot(Role.INPUT, value.dtype, value.size, value.op.position)
+        else:
+            make = partial(contents, value)
+            slot = Slot(Role.WEIGHT, value.dtype, value.size, value.fingerprint, make)
+        self[value] = Storage(slot, offset_in(row_major(value.ndim), value.shape))
+        return self[value]
+
+    def fault(self, reader: Tensor, extent: Size) -> Slot:
+        place = str(reader.origins[0]) if reader.origins else reader.op.name
+        return self.faults.setdefault((reader, extent), Slot(Role.FAULT, I64, 1, (place, extent)))
+
+
+class KernelBuilder:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.buffers: dict[Slot, sc.Buffer] = {}
+        self.computed: dict[Tensor, sc.Scalar] = {}
+        """The members of the kernel's group, each at its one point."""
+        self.inlined: dict[Tensor, None] = {}
+        self._elements: dict[tuple[int, Point, sc.Conditions], sc.Scalar] = {}
+
+    def buffer(self, slot: Slot) -> sc.Buffer:
+        return self.buffers.setdefault(slot, sc.Buffer(len(self.buffers), slot.dtype, slot.count))
+
+    def operands(self, value: Tensor, when: sc.Conditions = ()) -> list[Operand]:
+        return [Reader(self, x, value, when) for x in value.inputs]
+
+    def store(self, slot: Slot, offset: Index, element: sc.Scalar) -> Store:
+        return Store(self.buffer(slot), offset, sc.cast(element, slot.dtype))
+
+    def element(self, value: Tensor, point: Point, when: sc.Conditions) -> sc.Scalar:
+        if value in self.computed:
+            return self.computed[value]
+        key = (value.serial, point, when)
+        if key not in self._elements:
+            self._elements[key] = self._load_or_inline(value, point, when)
+        return self._elements[key]
+
+    def _load_or_inline(self, value: Tensor, point: Point, when: sc.Conditions) -> sc.Scalar:
+        dtype, fill, needed = (
+            compute_type(value.dtype),
+            uniform_value(value),
+            sc.open_conditions(when),
+        )
+        if needed is None or fill is not None:
+            return sc.const(0 if fill is None else fill, dtype)
+        if self.memory.holds(value):
+            slot, offset = self.memory[value]
+            return sc.cast(sc.load(self.buffer(slot), offset(point), needed), dtype)
+        self.inlined[value] = None
+        return value.op.element(point, self.operands(value, needed))
+
+
+class Reader(Operand):
+    """`value` as an operand of `reader`, which is itself needed only `when`."""
+
+    def __init__(
+        self, builder: KernelBuilder, value: Tensor, reader: Tensor, when: sc.Conditions
+    ) -> None:
+        super().__init__(value)
+        self.builder, self.value, self.reader, self.when = builder, value, reader, when
+
+    def at(self, point: Sequence[Index], when: sc.Conditions = ()) -> sc.Scalar:
+        return self.builder.element(self.value, tuple(point), self.when + when)
+
+    def position(self, point: Sequence[Index], extent: Size) -> Index:
+        position = sc.cast(self.at(point), I64)
+        if isinstance(position, sc.Const | sc.IndexValue):
+            index = sc.lookup(position, extent)
+            if never_negative(index) and never_negative(extent - 1 - index):
+                return index
+        fault = self.builder.buffer(self.builder.memory.fault(self.reader, extent))
+        return sc.lookup(sc.Checked(position, extent, fault, self.when), extent)
+
+
+def renumbered(used: Sequence[sc.Buffer]) -> Mapping[sc.Buffer, sc.Buffer]:
+    """Closes the gaps that buffers leave when simplification drops them."""
+    moved = {b: sc.Buffer(position, b.dtype, b.size) for position, b in enumerate(used)}
+    return {old: new for old, new in moved.items() if old is not new}

@@ -1,0 +1,139 @@
+"""Where stored values lie in memory, and the order of each kernel's loops.
+
+A value is stored in the order in which its kernel runs, so a convolution's result is
+channels-last, and so is all that is computed from it. Readers get an offset function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitnn.ir.dtypes import Array, DType
+from jitnn.ir.graph import Point, Shape
+from jitnn.ir.index import (
+    Extent,
+    FloorDiv,
+    Index,
+    Lookup,
+    Size,
+    Symbol,
+    Var,
+    flatten,
+    free_variables,
+)
+from jitnn.ir.kernel import Store, WeightLayout
+from jitnn.ir.terms import substitute, walk
+
+Order = tuple[int, ...]
+"""Axes, from the slowest in memory to the fastest."""
+
+
+class Role(Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHT = "weight"
+    TEMPORARY = "temporary"
+    FAULT = "fault"
+    """One int64, where kernels report an index that is out of range."""
+
+
+@dataclass(eq=False)
+class Slot:
+    """A piece of memory that the runtime provides."""
+
+    role: Role
+    dtype: DType
+    count: Size
+    key: Hashable = None
+    """An input's or output's position, a weight's identity, or a fault's (operation, extent)."""
+    contents: Callable[[], Array] | None = None
+    """Gives a weight, to be stored in row-major order."""
+
+    @property
+    def position(self) -> int:
+        assert isinstance(self.key, int)
+        return self.key
+
+    @property
+    def bytes(self) -> Size:
+        return self.count * self.dtype.itemsize
+
+
+class Storage(NamedTuple):
+    slot: Slot
+    offset: Callable[[Point], Index]
+
+
+def row_major(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def offset_in(order: Order, shape: Shape) -> Callable[[Point], Index]:
+    extents = [shape[axis] for axis in order]
+    return lambda point: flatten([point[axis] for axis in order], extents)
+
+
+@lru_cache(1024)
+def order_of(offset: Index, point: Point) -> Order:
+    """The order of `point`'s axes that walks `offset` most nearly in sequence."""
+    # Stand-ins for the sizes, so that the answer is the same whichever call comes first.
+    fixed: dict[Any, int] = {}
+    for term in walk([offset], lambda term: not isinstance(term, Var | Lookup | Extent)):
+        if isinstance(term, Var | Lookup | Symbol | Extent):
+            fixed[term] = 64 if isinstance(term, Symbol | Extent) else 0
+    start = substitute(offset, fixed)
+    strides: dict[int, int] = {}
+    for axis, var in enumerate(point):
+        if isinstance(var, Var):
+            step = substitute(offset, fixed | {var: 1}) - start
+            assert isinstance(step, int)
+            strides[axis] = abs(step)
+    axes = range(len(point))
+    if all(strides.values()):
+        return tuple(sorted(axes, key=lambda axis: -strides.get(axis, 1 << 62)))
+    return tuple(sorted(axes, key=lambda axis: strides.get(axis) == 1))
+
+
+def variables(point: Point, order: Iterable[int]) -> tuple[Var, ...]:
+    return tuple(var for axis in order if isinstance(var := point[axis], Var))
+
+
+@lru_cache(1024)
+def coalesce(
+    stores: tuple[Store, ...], axes: tuple[Var, ...], prefix: str
+) -> tuple[tuple[Store, ...], tuple[Var, ...]]:
+    """Merge neighbouring loops wherever no division results, and name the loops in order."""
+    loops = list(axes[:1])
+    for inner in axes[1:]:
+        both = Var(f"{loops[-1].name}_", loops[-1].extent * inner.extent)
+        split = {loops[-1]: both // inner.extent, inner: both % inner.extent}
+        merged = substitute(stores, split, bound=True)
+        if any(isinstance(t, FloorDiv) and both in free_variables([t]) for t in walk(merged)):
+            loops.append(inner)
+        else:
+            stores, loops[-1] = merged, both
+    named = {var: Var(f"{prefix}{number}", var.extent) for number, var in enumerate(loops)}
+    return substitute(stores, named, bound=True), tuple(named.values())
+
+
+def packed_shape(batch: int, depth: int, columns: int, layout: WeightLayout) -> tuple[int, ...]:
+    padded_depth = -(-depth // layout.depth_multiple) * layout.depth_multiple
+    return batch, -(-columns // layout.panel), padded_depth, layout.panel
+
+
+def packed(matrices: Array, shape: Sequence[int]) -> Array:
+    """[batch, depth, column] matrices as a view in `packed_shape`."""
+    batch, panels, depth, panel = shape
+    missing = ((0, 0), (0, depth - matrices.shape[1]), (0, panels * panel - matrices.shape[2]))
+    padded = np.pad(matrices, missing) if np.any(missing) else matrices
+    return padded.reshape(batch, depth, panels, panel).swapaxes(1, 2)

@@ -1,0 +1,303 @@
+"""Turns kernel groups into loop kernels over slots of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from jitnn.ir import scalar as sc
+from jitnn.ir import sizes
+from jitnn.ir.dtypes import DType
+from jitnn.ir.graph import Origin, Point, broadcast_point
+from jitnn.ir.index import Index, Var, flatten, free_variables, product, unflatten
+from jitnn.ir.kernel import (
+    ACCUMULATOR,
+    AttentionKernel,
+    Kernel,
+    MapKernel,
+    MatmulKernel,
+    RowKernel,
+    SerialKernel,
+    Store,
+    WeightLayout,
+)
+from jitnn.ir.terms import substitute, walk
+from jitnn.ops import Tensor
+from jitnn.ops.attend import Attention
+from jitnn.ops.builder import contents
+from jitnn.ops.indexing import Sequential
+from jitnn.ops.products import Contraction
+from jitnn.ops.views import Bijection, Concat, Pad, Transpose, View, replaced
+from jitnn.ops.windows import Conv
+from jitnn.passes import layout
+from jitnn.passes.fusion import Group, Kind, Partition
+from jitnn.passes.inlining import KernelBuilder, Memory, Reader, renumbered
+from jitnn.passes.layout import Order, Role, Slot, Storage
+
+_SHORT_ROW = 16
+"""A sum of up to this many elements is left to one thread."""
+_MIN_CHANNELS = 8
+
+
+class Step(NamedTuple):
+    """One launch."""
+
+    name: str
+    kernel: Kernel
+    slots: list[Slot]
+    """One for each of the kernel's buffers."""
+    origins: list[Origin]
+    refusals: list[str]
+
+
+@dataclass
+class Lowering:
+    partition: Partition
+    weight_layout: Callable[[DType, int, int], WeightLayout]
+    tf32: bool
+
+    def run(self, outputs: Sequence[Tensor]) -> list[Step]:
+        """The outputs are distinct, computed values."""
+        self.memory = Memory()
+        self.outputs = {value: position for position, value in enumerate(outputs)}
+        return [step for group in self.partition.groups for step in self._lower(group)]
+
+    def _lower(self, group: Group) -> list[Step]:
+        if group.kind is Kind.SERIAL:
+            return self._serial(group)
+        builder = KernelBuilder(self.memory)
+        build = {Kind.MATMUL: self._matmul, Kind.ATTENTION: self._attention}
+        return [self._step(group, builder, build.get(group.kind, self._loops)(group, builder))]
+
+    def _step(self, group: Group, builder: KernelBuilder, kernel: Kernel) -> Step:
+        slots = {buffer: slot for slot, buffer in builder.buffers.items()}
+        used = kernel.buffers
+        values = sorted({*builder.inlined, *group.members}, key=lambda value: value.serial)
+        origins = sorted({o for value in values for o in value.origins}, key=lambda o: o.order)
+        computing = [value for value in group.members if not isinstance(value.op, View)]
+        names = dict.fromkeys(value.op.name for value in computing)
+        refusals = [
+            f"{value.origins[-1] if value.origins else value.op.name}: {reason}"
+            for value, reason in group.refusals
+            if value is group.anchor or not any(value is member for member in group.members)
+        ]
+        kernel = substitute(kernel, moved) if (moved := renumbered(used)) else kernel
+        name = "_".join(["k", *list(names)[:5]] if names else ["k", "copy"])
+        return Step(name, kernel, [slots[buffer] for buffer in used], origins, refusals)
+
+    # Storage
+
+    def _feeds_convolution(self, value: Tensor) -> bool:
+        for reader in self.partition.readers[value]:
+            if reader.inputs[0] is not value:
+                continue
+            if isinstance(reader.op, Conv):
+                return not isinstance(value.shape[1], int) or value.shape[1] >= _MIN_CHANNELS
+            if isinstance(reader.op, Pad) and self._feeds_convolution(reader):
+                return True
+        return False
+
+    def _ordered(self, value: Tensor, order: Order) -> Storage:
+        position = self.outputs.get(value)
+        role = Role.TEMPORARY if position is None else Role.OUTPUT
+        order = order if position is None else layout.row_major(value.ndim)
+        slot = Slot(role, value.dtype, value.size, position)
+        return Storage(slot, layout.offset_in(order, value.shape))
+
+    def _demanded_storage(self, value: Tensor) -> Storage | None:
+        """The storage of a value whose readers dictate it."""
+        whole = self.partition.concats.get(value)
+        if whole is not None:
+            return self._part_storage(value, whole)
+        if value in self.outputs or self._feeds_convolution(value):
+            return self._ordered(value, layout.channels_last(value.ndim))
+        return None
+
+    def _part_storage(self, part: Tensor, whole: Tensor) -> Storage:
+        assert isinstance(whole.op, Concat)
+        if whole not in self.memory:
+            anchor = self.partition.members[part].group.anchor
+            image = isinstance(anchor.op, Conv) and anchor.ndim == whole.ndim
+            order = layout.channels_last if image else layout.row_major
+            self.memory[whole] = self._demanded_storage(whole) or self._ordered(
+                whole, order(whole.ndim)
+            )
+        slot, offset = self.memory[whole]
+        axis = whole.op.axis
+        start = dict(zip(whole.inputs, whole.op.starts(whole.inputs), strict=False))[part]
+        return Storage(slot, lambda point: offset(replaced(point, axis, point[axis] + start)))
+
+    def _storage_in_loop_order(self, value: Tensor, order: Order) -> tuple[Storage, Index]:
+        """Also the offset that the kernel writes to, which spares a trip through the views."""
+        members = self.partition.members
+        views: list[tuple[Bijection, Tensor]] = []
+        base = value
+        while (earlier := members[base].follows) is not None:
+            if isinstance(base.op, Bijection):
+                views.append((base.op, earlier))
+            base = earlier
+        base_offset = layout.offset_in(order, base.shape)
+
+        def offset(point: Point) -> Index:
+            for view, shown in views:
+                point = view.source(point, shown.shape)
+            return base_offset(point)
+
+        slot = Slot(Role.TEMPORARY, value.dtype, value.size)
+        return Storage(slot, offset), base_offset(members[base].point)
+
+    def _epilogue(
+        self, group: Group, builder: KernelBuilder, order: Order | None
+    ) -> tuple[tuple[Store, ...], Order]:
+        """Compute the members and store them. By default, the loops follow memory."""
+        members = self.partition.members
+        for value in group.members:
+            if value not in builder.computed:
+                element = value.op.element(members[value].point, builder.operands(value))
+                builder.computed[value] = element
+        demanded = {
+            value: (storage, storage.offset(members[value].point))
+            for value in group.stored
+            if (storage := self._demanded_storage(value))
+        }
+        if order is None:
+            order = self._loop_order(group, builder, [offset for _, offset in demanded.values()])
+        stores = []
+        for value in group.stored:
+            storage, offset = demanded.get(value) or self._storage_in_loop_order(value, order)
+            self.memory[value] = storage
+            stores.append(builder.store(storage.slot, offset, builder.computed[value]))
+        return tuple(stores), order
+
+    def _loop_order(self, group: Group, builder: KernelBuilder, written: list[Index]) -> Order:
+        if isinstance(group.anchor.op, Transpose) and not written:
+            return layout.row_major(len(group.shape))
+        read = _offsets([builder.computed[value] for value in group.stored])
+        return _following(read + written if group.row_axes else written + read, group.point)
+
+    # The kinds of kernel
+
+    def _loops(self, group: Group, builder: KernelBuilder) -> Kernel:
+        stores, order = self._epilogue(group, builder, None)
+        outer = layout.variables(group.point, (a for a in order if a not in group.row_axes))
+        inner = layout.variables(group.point, (a for a in order if a in group.row_axes))
+        return _loop_kernel(stores, outer, inner)
+
+    def _matmul(self, group: Group, builder: KernelBuilder) -> Kernel:
+        value, op = group.anchor, group.anchor.op
+        assert isinstance(op, Contraction)
+        weights, depths = value.inputs[1], op.depth(value.inputs[1].shape)
+        extents = (*op.as_matrices(value), product(depths))
+        loops = tuple(map(Var, ("batch", "row", "column", "depth"), extents))
+        batch, row, column, depth = (_index(var) for var in loops)
+        out = op.point(value, batch, row, column)
+        factors = op.factors(out, unflatten(depth, depths), builder.operands(value))
+        left, right = (sc.cast(factor, weights.dtype) for factor in factors)
+        if weights.is_constant:
+            right = self._packed_weight(op, weights, loops, builder)
+        builder.computed[value] = ACCUMULATOR
+        order = layout.channels_last if isinstance(op, Conv) else layout.row_major
+        stores = _placed(self._epilogue(group, builder, order(value.ndim))[0], group.point, out)
+        return MatmulKernel(*loops, left, right, stores, depths[-1], weights.is_constant, self.tf32)
+
+    def _packed_weight(
+        self, op: Contraction, weights: Tensor, loops: tuple[Var, ...], builder: KernelBuilder
+    ) -> sc.Scalar:
+        batch, _, column, depth = loops
+        batches, columns, depths = (sizes.fixed(var.extent) for var in (batch, column, depth))
+        shape = layout.packed_shape(
+            batches, depths, columns, self.weight_layout(weights.dtype, columns, depths)
+        )
+        slot = Slot(
+            Role.WEIGHT,
+            weights.dtype,
+            product(shape),
+            (weights.fingerprint, op.name, shape),
+            lambda: layout.packed(op.right_matrices(contents(weights)), shape),
+        )
+        n, panel = _index(column), shape[-1]
+        offset = flatten((_index(batch), n // panel, _index(depth), n % panel), shape)
+        return sc.load(builder.buffer(slot), offset)
+
+    def _attention(self, group: Group, builder: KernelBuilder) -> Kernel:
+        value, op = group.anchor, group.anchor.op
+        assert isinstance(op, Attention)
+        operands = builder.operands(value)
+        queries, keys, values = operands[:3]
+        *heads, rows, channels = value.shape
+        extents = (product(heads), rows, *keys.shape[-2:], channels)
+        loops = tuple(map(Var, ("batch", "row", "key", "depth", "channel"), extents))
+        batch, row, key, depth, channel = (_index(var) for var in loops)
+        head = unflatten(batch, heads)
+        loaded = (
+            sc.cast(queries.at((*head, row, depth)), queries.dtype),
+            sc.cast(keys.at((*head, key, depth)), keys.dtype),
+            sc.cast(values.at((*head, key, channel)), values.dtype),
+        )
+        score = op.score_at((*head, row, key), operands)
+        # Laid out like the queries, the heads of a token lie side by side for the next matmul.
+        point = (*group.point[:-1], 0)
+        order = _following(_offsets([queries.at(point)]), point)
+        order = (*(axis for axis in order if axis != value.ndim - 1), value.ndim - 1)
+        builder.computed[value] = ACCUMULATOR
+        stores = self._epilogue(group, builder, order)[0]
+        stores = _placed(stores, group.point, (*head, row, channel))
+        return AttentionKernel(*loops, *loaded, score, stores, op.zero_nan_rows, self.tf32)
+
+    def _serial(self, group: Group) -> list[Step]:
+        value, op = group.anchor, group.anchor.op
+        assert isinstance(op, Sequential)
+        slot, offset = self.memory[value] = self._ordered(value, layout.row_major(value.ndim))
+        copier = KernelBuilder(self.memory)
+        start = copier.operands(value)[0].broadcast_to(group.point)
+        axes = layout.variables(group.point, range(value.ndim))
+        copy = _loop_kernel((copier.store(slot, offset(group.point), start),), axes, ())
+
+        builder = KernelBuilder(self.memory)
+        shape, independent = op.domain(value.inputs)
+        point = broadcast_point([Var(f"i{axis}", size) for axis, size in enumerate(shape)], shape)
+        state = Reader(builder, value, value, ())
+        target, element = op.step(point, state, builder.operands(value))
+        lanes = layout.variables(point, sorted(independent))
+        steps = layout.variables(point, (a for a in range(len(shape)) if a not in independent))
+        kernel = SerialKernel(lanes, steps, (builder.store(slot, offset(target), element),))
+        return [self._step(group, copier, copy), self._step(group, builder, kernel)]
+
+
+def _index(var: Var) -> Index:
+    return 0 if var.extent == 1 else var
+
+
+def _offsets(elements: Sequence[sc.Scalar]) -> list[Index]:
+    return [term.offset for term in walk(elements) if isinstance(term, sc.Load)]
+
+
+def _following(offsets: Sequence[Index], point: Point) -> Order:
+    """The order that suits the first of the accesses that depend on the most loops."""
+    loops = free_variables(point)
+    main = max(offsets, key=lambda offset: len(free_variables([offset]) & loops), default=0)
+    return layout.order_of(main, point)
+
+
+@lru_cache(1024)
+def _placed(stores: tuple[Store, ...], point: Point, values: Point) -> tuple[Store, ...]:
+    moves: dict[Any, Index] = dict(zip(point, values, strict=True))
+    moves.pop(0, None)
+    return substitute(stores, moves)
+
+
+@lru_cache(1024)
+def _loop_kernel(
+    stores: tuple[Store, ...], outer: tuple[Var, ...], inner: tuple[Var, ...]
+) -> Kernel:
+    stores, outer = layout.coalesce(stores, outer, "i")
+    if not inner:
+        return MapKernel(outer, stores)
+    stores, inner = layout.coalesce(stores, inner, "j")
+    once = tuple(store for store in stores if free_variables([store.offset]).isdisjoint(inner))
+    length = product(var.extent for var in inner)
+    if len(once) == len(stores) and isinstance(length, int) and length <= _SHORT_ROW:
+        return MapKernel(outer, stores)
+    return RowKernel(outer, inner, once, tuple(store for store in stores if store not in once))

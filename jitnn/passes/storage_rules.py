@@ -1,0 +1,129 @@
+"""When a value that no kernel's epilogue can take is worth a kernel of its own.
+
+Otherwise it floats: each reader computes the elements it needs as it loads them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jitnn.ir import dtypes
+from jitnn.ir.dtypes import F32, HALVES
+from jitnn.ops import Tensor
+from jitnn.ops.attend import Attention
+from jitnn.ops.builder import uniform_value
+from jitnn.ops.elementwise import Cast, Pointwise
+from jitnn.ops.indexing import Sequential, Take
+from jitnn.ops.products import Contraction
+from jitnn.ops.reductions import RowOp
+from jitnn.ops.views import Bijection, Broadcast, Concat, Pad, View
+from jitnn.ops.windows import Conv
+
+CHEAP = 4
+"""The cost up to which computing a value again beats a trip through memory."""
+_LOOP_INVARIANT = 48
+_ONE_TILE = 256
+"""Up to this many columns, a matrix kernel loads each left element about once."""
+
+
+def uses_matrix_kernel(value: Tensor) -> bool:
+    """The tuned schedule declines other types, empty sums and depthwise convolution."""
+    op = value.op
+    if not isinstance(op, Contraction):
+        return False
+    left, right = value.inputs
+    if not {left.dtype, value.dtype} <= HALVES | {F32} or 0 in left.shape:
+        return False
+    depthwise = isinstance(op, Conv) and op.groups > 1 and right.shape[-2] in (1, 2)
+    return not depthwise
+
+
+def is_widening(value: Tensor) -> bool:
+    return isinstance(value.op, Cast) and dtypes.covers(value.dtype, value.inputs[0].dtype)
+
+
+def is_free(value: Tensor) -> bool:
+    """Whether readers do better to load this value's input."""
+    return isinstance(value.op, Bijection) or is_widening(value)
+
+
+def _passes_through(value: Tensor) -> bool:
+    if isinstance(value.op, Pad):
+        return bool(uniform_value(value.inputs[1]) == 0)
+    return isinstance(value.op, View)
+
+
+def own_cost(value: Tensor) -> int:
+    if _passes_through(value) or not value.inputs:
+        return 0
+    if isinstance(value.op, Pointwise):
+        return value.op.cost
+    return len(value.inputs) - 1 if isinstance(value.op, Concat) else 3
+
+
+class Demand(NamedTuple):
+    """How a value is read, seen through any views."""
+
+    readers: int = 0
+    repeated: bool = False
+    """Whether one reader loads an element many times."""
+    loader_budget: int | None = None
+    """The most that the matrix and attention kernels among its readers can afford to compute."""
+
+    def __or__(self, other: Demand) -> Demand:
+        budgets = [b for b in (self.loader_budget, other.loader_budget) if b is not None]
+        readers = self.readers + other.readers
+        return Demand(readers, self.repeated or other.repeated, min(budgets, default=None))
+
+
+def _loader_budget(reader: Tensor, position: int) -> int:
+    """A loader that computes gives up asynchronous copies, and repeats its work for each tile."""
+    op = reader.op
+    if not isinstance(op, Contraction):
+        return 2 * CHEAP if position == 0 else 0
+    extents = op.as_matrices(reader)
+    if isinstance(op, Conv):
+        channels = reader.inputs[1].shape[-2]
+        if isinstance(channels, int) and channels < 8:
+            return 1  # Too few channels to copy, in any case.
+        if op.window.taps != op.window.strides:
+            return 0
+    across = extents.rows if position else extents.columns
+    return CHEAP if isinstance(across, int) and across <= _ONE_TILE else 0
+
+
+def _direct_demand(reader: Tensor, position: int) -> Demand:
+    op, value = reader.op, reader.inputs[position]
+    if uses_matrix_kernel(reader) or (isinstance(op, Attention) and position < 3):
+        return Demand(1, False, _loader_budget(reader, position))
+    if isinstance(op, Pointwise) or (isinstance(op, Take) and position):
+        return Demand(1, value.size != reader.size)
+    return Demand(1, not isinstance(op, RowOp | Concat | Pad | Sequential))
+
+
+def demands(
+    values: Sequence[Tensor], readers: Mapping[Tensor, list[Tensor]]
+) -> dict[Tensor, Demand]:
+    result: dict[Tensor, Demand] = {}
+    for value in reversed(values):
+        total = Demand()
+        for reader in readers[value]:
+            if _passes_through(reader):
+                total |= result[reader] | Demand(repeated=isinstance(reader.op, Broadcast))
+            else:
+                position = next(i for i, x in enumerate(reader.inputs) if x is value)
+                total |= _direct_demand(reader, position)
+        result[value] = total
+    return result
+
+
+def reason_to_store(value: Tensor, cost: int, demand: Demand) -> str | None:
+    """`cost` is that of computing one element from stored values."""
+    if demand.loader_budget is not None and cost > demand.loader_budget:
+        return "a matrix or attention kernel would compute it again for each tile"
+    if cost <= (_LOOP_INVARIANT if value.size == 1 else CHEAP):
+        return None
+    if demand.repeated:
+        return "its reader would compute each element many times"
+    return f"{demand.readers} readers would each compute it" if demand.readers > 1 else None

@@ -1,0 +1,116 @@
+"""Rewrites that move work into constant weights: batch-norm folding, and merged projections."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jitnn import ops
+from jitnn.ir.dtypes import F32, F64
+from jitnn.ir.graph import readers_of, schedule
+from jitnn.ops import Tensor
+from jitnn.ops.builder import apply, contents
+from jitnn.ops.products import Matmul
+from jitnn.ops.views import View
+from jitnn.ops.windows import Conv
+from jitnn.passes.algebra import function_of
+from jitnn.passes.rewrite import Uses, attributed_to, rebuild
+from jitnn.passes.storage_rules import uses_matrix_kernel
+
+
+def _with_constant(value: Tensor, axis: int) -> tuple[Tensor, Tensor] | None:
+    """The operands of a binary op whose constant varies only along `axis`, constant last."""
+    commutes = function_of(value) in ("add", "mul")
+    for x, constant in (value.inputs, value.inputs[::-1]) if commutes else (value.inputs,):
+        along = all(size == 1 for a, size in enumerate(constant.shape) if a != axis % value.ndim)
+        if constant.is_constant and along and x.shape == value.shape:
+            return x, constant
+    return None
+
+
+def fold_into_convolution(value: Tensor, uses: Uses) -> Tensor | None:
+    """A finite scale or shift for each channel goes into the weights and the bias before it."""
+    function = function_of(value)
+    if (
+        function not in ("add", "sub", "mul", "div")
+        or value.ndim < 3
+        or value.dtype not in (F32, F64)
+    ):
+        return None
+    x, constant = _with_constant(value, 1) or (None, None)
+    if x is None or constant is None or uses.shared(x):
+        return None
+    biased = _with_constant(x, 1) if function_of(x) == "add" else None
+    conv, bias = biased or (x, None)
+    if not isinstance(conv.op, Conv) or uses.shared(conv) or not conv.inputs[1].is_constant:
+        return None
+    if function in ("add", "sub"):
+        shift = constant if function == "add" else -constant
+        return (
+            None
+            if bias is None and function == "add"
+            else conv + (shift if bias is None else bias + shift)
+        )
+    image, weights = conv.inputs
+    scale = constant if function == "mul" else 1 / constant
+    if weights.dtype != value.dtype or not np.isfinite(contents(scale)).all():
+        return None
+    scaled = apply(conv.op, image, weights * ops.reshape(scale, -1))
+    return scaled if bias is None else scaled + bias * scale
+
+
+class _Projection(NamedTuple):
+    product: Tensor
+    bias: Tensor | None
+    result: Tensor
+
+
+def merge_projections(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """One matmul for siblings such as Q, K and V, whose results are only read through views.
+
+    A sibling with more of an epilogue than a bias stays apart, since merging would unfuse that.
+    """
+    values = schedule(outputs)
+    readers, delivered = readers_of(values), set(outputs)
+    siblings: dict[tuple[int, object], list[_Projection]] = {}
+    for value in values:
+        if not (isinstance(value.op, Matmul) and uses_matrix_kernel(value)):
+            continue
+        left, weights = value.inputs
+        if not weights.is_constant or any(size != 1 for size in weights.shape[:-2]):
+            continue
+        projection = _Projection(value, None, value)
+        if value not in delivered and len(readers[value]) == 1:
+            (reader,) = readers[value]
+            if function_of(reader) == "add" and (biased := _with_constant(reader, -1)):
+                projection = _Projection(value, biased[1], reader)
+        result = projection.result
+        if result not in delivered and all(isinstance(r.op, View) for r in readers[result]):
+            siblings.setdefault((left.serial, value.op), []).append(projection)
+    groups = {p.result: group for group in siblings.values() if len(group) > 1 for p in group}
+    merged: dict[Tensor, Tensor] = {}
+
+    def piece(value: Tensor, rebuilt: Mapping[Tensor, Tensor]) -> Tensor | None:
+        if value in groups and value not in merged:
+            left = groups[value][0].product.inputs[0]
+            merged.update(_merged(groups[value], rebuilt.get(left, left)))
+        return merged.get(value)
+
+    return rebuild(outputs, piece)
+
+
+def _merged(group: Sequence[_Projection], left: Tensor) -> dict[Tensor, Tensor]:
+    origins = {o for p in group for o in p.product.origins + p.result.origins}
+    widths = [p.product.shape[-1] for p in group]
+    with attributed_to(tuple(sorted(origins, key=lambda origin: origin.order))):
+        weights = ops.concat([p.product.inputs[1] for p in group], -1)
+        whole = apply(group[0].product.op, left, weights)
+        if any(p.bias is not None for p in group):
+            # Adding -0.0 changes nothing, not even the sign of a zero.
+            fills = [-0.0 if p.bias is None else ops.reshape(p.bias, -1) for p in group]
+            whole += ops.concat([*map(ops.full, widths, fills, itertools.repeat(whole.dtype))])
+    with attributed_to(()):
+        return dict(zip([p.result for p in group], ops.split(whole, widths, -1), strict=True))

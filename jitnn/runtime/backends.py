@@ -1,0 +1,48 @@
+"""Opens a device by name, and pairs it with its code generator."""
+
+from __future__ import annotations
+
+import warnings
+
+from jitnn.devices.base import Device
+from jitnn.ir.kernel import Generator
+from jitnn.ir.target import GpuTarget, Target, gpu_target
+from jitnn.runtime.cache import DiskCache
+
+EMULATED_ARCH = "sm_90a"
+
+
+def _best_device() -> str:
+    from jitnn.devices.cuda import cuda_problem, has_nvidia_driver
+
+    if not has_nvidia_driver():
+        return "cpu"
+    problem = cuda_problem()
+    if problem is not None:
+        warnings.warn(f"using the CPU, as the GPU cannot be used: {problem}", stacklevel=5)
+    return "cuda" if problem is None else "cpu"
+
+
+def open_device(name: str, arch: str | None, threads: int | None, cache: DiskCache) -> Device:
+    kind, _, index = (_best_device() if name == "auto" else name).partition(":")
+    if kind == "cpu":
+        from jitnn.devices.cpu import CpuDevice
+
+        return CpuDevice(threads, cached=cache.cached)
+    if kind == "emulator":
+        from jitnn.devices.emulator import EmulatorDevice
+
+        return EmulatorDevice(gpu_target(arch or EMULATED_ARCH), cache.cached)
+    from jitnn.devices.cuda import CudaDevice
+
+    return CudaDevice(int(index or 0), arch)
+
+
+def generator_for(target: Target) -> Generator:
+    if isinstance(target, GpuTarget):
+        from jitnn.codegen.cuda import CudaGenerator
+
+        return CudaGenerator(target)
+    from jitnn.codegen.cpu import CpuGenerator
+
+    return CpuGenerator(target)

@@ -1,0 +1,50 @@
+"""An engine's compiled kernels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from jitnn.devices.base import Compiler
+from jitnn.ir.kernel import Program
+from jitnn.runtime.cache import DiskCache, cache_key
+from jitnn.runtime.stats import Stats
+
+
+class KernelLibrary:
+    def __init__(self, compiler: Compiler, cache: DiskCache, stats: Stats) -> None:
+        self._compiler, self._cache, self._stats = compiler, cache, stats
+        self.binaries: dict[str, bytes] = {}
+        """By `key`."""
+
+    def key(self, program: Program) -> str:
+        return cache_key(f"{self._compiler.identity}\n{program.source}")
+
+    def binary(self, program: Program) -> bytes:
+        return self.binaries[self.key(program)]
+
+    @contextmanager
+    def compiling(self, programs: Iterable[Program]) -> Iterator[None]:
+        """Compile whatever is missing, in parallel, while the body runs."""
+        missing: dict[str, str] = {}
+        for program in programs:
+            key = self.key(program)
+            if key in self.binaries or key in missing:
+                continue
+            if (binary := self._cache.read(key)) is None:
+                missing[key] = program.source
+            else:
+                self.binaries[key] = binary
+        pool = ThreadPoolExecutor(os.cpu_count(), "jitnn-compile")
+        try:
+            longest_first = sorted(missing, key=lambda key: -len(missing[key]))
+            jobs = {key: pool.submit(self._compiler.compile, missing[key]) for key in longest_first}
+            yield
+            for key, job in jobs.items():
+                self.binaries[key] = job.result()
+                self._stats.kernels_compiled += 1
+                self._cache.write(key, self.binaries[key])
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,89 @@
+"""Pools of device memory and of pinned host memory."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jitnn.devices.base import ALIGNMENT
+from jitnn.ir.dtypes import Array
+from jitnn.ir.errors import DeviceError
+
+_MAX_IDLE_BLOCKS = 4
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Block(NamedTuple):
+    address: int
+    size: int
+
+    def as_bytes(self) -> Array:
+        """For memory that the host can address."""
+        return np.frombuffer((ctypes.c_char * self.size).from_address(self.address), np.uint8)
+
+
+class Pool:
+    """Keeps a few released blocks for reuse, since allocating on a GPU stalls all of its work.
+
+    Whatever it still holds is freed by `close`, or when the pool is collected.
+    """
+
+    def __init__(self, allocate: Callable[[int], int], free: Callable[[int], None]) -> None:
+        self._allocate, self._free = allocate, free
+        self._lock = threading.RLock()
+        self._held: set[Block] = set()
+        self._idle: list[Block] = []
+        self.peak_bytes = 0
+        self.close = weakref.finalize(self, _free_all, self._held, free)
+        self.close.atexit = False
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(block.size for block in list(self._held))
+
+    def acquire(self, size: int) -> Block:
+        size = aligned(max(size, 1))
+        with self._lock:
+            fitting = [block for block in self._idle if size <= block.size <= 2 * size]
+            if fitting:
+                block = min(fitting, key=lambda block: block.size)
+                self._idle.remove(block)
+                return block
+            # An outgrown block is seldom wanted again.
+            self._drop([block for block in self._idle if block.size < size])
+            try:
+                address = self._allocate(size)
+            except DeviceError:
+                if not self._idle:
+                    raise
+                self._drop(self._idle[:])
+                address = self._allocate(size)
+            self._held.add(block := Block(address, size))
+            self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+            return block
+
+    def release(self, block: Block) -> None:
+        """No queued work may still use the block."""
+        with self._lock:
+            if block in self._held:
+                self._idle.append(block)
+                self._drop(self._idle[:-_MAX_IDLE_BLOCKS])
+
+    def _drop(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            self._idle.remove(block)
+            self._held.remove(block)
+            self._free(block.address)
+
+
+def _free_all(blocks: set[Block], free: Callable[[int], None]) -> None:
+    while blocks:
+        free(blocks.pop().address)

@@ -1,0 +1,82 @@
+"""Puts each weight on the device once, for all of an engine's plans."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from jitnn.devices.base import Device
+from jitnn.ir.dtypes import Array
+from jitnn.ir.sizes import fixed
+from jitnn.passes.layout import Slot
+from jitnn.runtime.pools import Block, Pool, aligned
+from jitnn.runtime.stats import Stats
+
+_STAGING_BYTES = 8 << 20
+
+
+class WeightStore:
+    def __init__(self, device: Device, memory: Pool, pinned: Pool, stats: Stats) -> None:
+        self._device, self._memory, self._pinned, self._stats = device, memory, pinned, stats
+        self.addresses: dict[Hashable, int] = {}
+        """By slot key."""
+        self._borrowed: list[Array] = []
+
+    def provide(self, slots: Iterable[Slot]) -> None:
+        missing = {slot.key: slot for slot in slots if slot.key not in self.addresses}
+        if self._device.shares_host_memory:
+            for slot in missing.values():
+                self._place_on_host(slot)
+        elif missing:
+            self._upload(list(missing.values()))
+
+    def _place_on_host(self, slot: Slot) -> None:
+        array = _contents(slot)
+        if array.flags.c_contiguous and array.flags.aligned:
+            self._borrowed.append(array)
+            self.addresses[slot.key] = array.ctypes.data
+            return
+        block = self._memory.acquire(array.nbytes)
+        block.as_bytes()[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        self.addresses[slot.key] = block.address
+
+    def _upload(self, slots: list[Slot]) -> None:
+        """Two pinned buffers take turns, so that packing one weight overlaps copying the last."""
+        total = sum(aligned(fixed(slot.bytes)) for slot in slots)
+        with ExitStack() as cleanup, ExitStack() as on_failure:
+            block = self._memory.acquire(total)
+            on_failure.callback(self._memory.release, block)
+            lanes: list[tuple[Block, Any]] = []
+            for _ in range(2):
+                staging, stream = (
+                    self._pinned.acquire(min(total, _STAGING_BYTES)),
+                    self._device.stream(),
+                )
+                cleanup.callback(self._pinned.release, staging)
+                cleanup.callback(stream.synchronize)
+                lanes.append((staging, stream))
+            addresses, address = {}, block.address
+            for slot in slots:
+                data = np.ascontiguousarray(_contents(slot)).reshape(-1).view(np.uint8)
+                for start in range(0, data.size, _STAGING_BYTES):
+                    piece = data[start : start + _STAGING_BYTES]
+                    lanes.reverse()
+                    staging, stream = lanes[0]
+                    stream.synchronize()
+                    staging.as_bytes()[: piece.size] = piece
+                    stream.upload(address + start, staging.address, piece.size)
+                addresses[slot.key] = address
+                address += aligned(data.size)
+                self._stats.bytes_to_device += data.size
+            on_failure.pop_all()
+        self.addresses.update(addresses)
+
+
+def _contents(slot: Slot) -> Array:
+    assert slot.contents is not None
+    array = slot.contents()
+    assert array.dtype == slot.dtype and array.size == slot.count, slot.key
+    return array
