@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from jitnn.ir.dtypes import DType
+from jitnn.ir.dtypes import U64, DType
 from jitnn.ops import Tensor
 
 
@@ -22,6 +22,10 @@ class TensorSpec:
     def __str__(self) -> str:
         shape = "..." if self.shape is None else ", ".join(map(str, self.shape))
         return f"{self.name}: {self.dtype}[{shape}]"
+
+
+RANDOM_SEED = TensorSpec("jitnn.seed", U64, ())
+"""An optional input of a model that draws random numbers. A call without it gets a new one."""
 
 
 class Model(Protocol):

@@ -224,7 +224,11 @@ def _widened(x: Tensor) -> Tensor:
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     x = as_tensor(x)
     shifted = _widened(x) - max(_widened(x), axis, True)
-    return ew.cast(shifted - ew.log(sum(ew.exp(shifted), axis, True)), x.dtype)
+    # The peak's own 1 stays out of the sum, where it would swallow a tiny rest.
+    at_peak = shifted == 0
+    ties = sum(ew.cast(at_peak, shifted.dtype), axis, True) - 1
+    rest = sum(ew.where(at_peak, 0, ew.exp(shifted)), axis, True) + ties
+    return ew.cast(shifted - ew.log1p(rest), x.dtype)
 
 
 @op
