@@ -33,8 +33,9 @@ def decode(bits: Tensor, dtype: DType) -> Tensor:
     """The values, as float32, int8 or uint8."""
     if "float" not in dtype.name:
         limits = ml_dtypes.iinfo(dtype)
-        low = bits & ((1 << limits.bits) - 1)
-        return (low.astype(I8) ^ -limits.min) + limits.min if limits.min else low
+        low = bits & ((1 << int(limits.bits)) - 1)
+        least = int(limits.min)
+        return (low.astype(I8) ^ -least) + least if least else low
     info, code, values = ml_dtypes.finfo(dtype), bits.astype(I32), _codes(dtype)
     if info.nmant == 0:
         value = ew.where(code == 0, values[0], _power_of_two(code - _BIAS))
@@ -53,18 +54,22 @@ def decode(bits: Tensor, dtype: DType) -> Tensor:
 
 
 def encode(x: Tensor, dtype: DType, saturate: bool = True, rounding: str = "up") -> Tensor:
-    """The bits of x as `dtype`. Integers wrap, and floats round to nearest even.
+    """The bits of x as `dtype`. Floats round to nearest even.
+
+    Among integers, values wrap; a float that an integer type cannot hold gives 0, as in ml_dtypes.
 
     With `saturate`, a float beyond the range becomes the largest one, not infinity or NaN. A type
     with no fraction rounds "up", "down" or to "nearest", as `rounding` says.
     """
     if "float" not in dtype.name:
-        return (x.astype(I64) & ((1 << ml_dtypes.iinfo(dtype).bits) - 1)).astype(U8)
+        limits, whole = ml_dtypes.iinfo(dtype), x.astype(I64)
+        if x.dtype in FLOATS:
+            whole = ew.where((whole >= limits.min) & (whole <= limits.max), whole, 0)
+        return (whole & ((1 << int(limits.bits)) - 1)).astype(U8)
     info = ml_dtypes.finfo(dtype)
     if info.nmant == 0:
         return _encode_exponent(x.astype(F32), saturate, rounding)
     x = x if x.dtype == F64 else x.astype(F32)
-    assert x.dtype in FLOATS
     has_nan = any(map(math.isnan, _codes(dtype)))
     largest, sign = float(info.max), 1 << (info.bits - 1)
     size = ew.minimum(abs(x), largest if saturate or not has_nan else 2 * largest)

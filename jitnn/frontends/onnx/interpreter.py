@@ -20,7 +20,8 @@ _MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeErro
 
 
 class Interpreter:
-    def __init__(self) -> None:
+    def __init__(self, seed: Tensor) -> None:
+        self.seed = seed
         self._frames: list[tuple[Body, dict[str, Traced]]] = []
         self._held: list[Any] = []
         self._nodes: list[Node] = []
@@ -80,11 +81,14 @@ class Interpreter:
         try:
             if isinstance(action, Body):
                 return self._call_function(action, inputs)
-            if isinstance(action, Operator) and node.subgraphs:
-                return _listed(node, action.function(*inputs, **node.attributes, interpreter=self))
+            attributes = node.attributes
+            if isinstance(action, Operator) and "interpreter" in action.signature.parameters:
+                attributes = {**attributes, "interpreter": self}
+                if node.subgraphs:
+                    return _listed(node, action.function(*inputs, **attributes))
             with self.own_work():
                 if isinstance(action, Operator):
-                    return _listed(node, _apply_mapping(action, inputs, node.attributes))
+                    return _listed(node, _apply_mapping(action, inputs, attributes))
                 assert action is not None
                 return self._call_function(action(tuple(map(_serialised_type, inputs))), inputs)
         finally:

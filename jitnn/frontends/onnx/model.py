@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from jitnn.frontends.base import Model, TensorSpec
+from jitnn.frontends.base import RANDOM_SEED, Model, TensorSpec
 from jitnn.frontends.onnx import operators  # noqa: F401 (fills the table of operators)
 from jitnn.frontends.onnx.graph import Body
 from jitnn.frontends.onnx.interpreter import Interpreter
@@ -17,7 +17,7 @@ from jitnn.frontends.onnx.reader import WeightReader, read_model
 from jitnn.frontends.onnx.types import AnyTensor, element_type, stored, tagged
 from jitnn.ir.errors import ModelError, UnsupportedError
 from jitnn.ops import Tensor
-from jitnn.ops.builder import current_graph
+from jitnn.ops.builder import constant, current_graph
 
 
 def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
@@ -50,7 +50,8 @@ class OnnxModel:
         inputs = _specs(parser, "input", proto.graph.input)
         self.inputs: Sequence[TensorSpec] = [x for x in inputs if x.name not in self._body.weights]
         self.optional_inputs: Sequence[TensorSpec] = [
-            x for x in inputs if x.name in self._body.weights
+            *(x for x in inputs if x.name in self._body.weights),
+            *([RANDOM_SEED] if parser.draws_random_numbers else []),
         ]
         self.outputs: Sequence[TensorSpec] = _specs(parser, "output", _typed_outputs(proto))
         parser.refuse_unsupported()
@@ -58,7 +59,7 @@ class OnnxModel:
 
     def trace(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         self._weights.check_unchanged()
-        interpreter = Interpreter()
+        interpreter = Interpreter(inputs.get(RANDOM_SEED.name, constant(0, RANDOM_SEED.dtype)))
         current_graph().live_values = interpreter.live_values
         specs = [x for x in (*self.inputs, *self.optional_inputs) if x.name in inputs]
         given = {x.name: tagged(inputs[x.name], x.dtype) for x in specs}
@@ -86,9 +87,9 @@ def _check_names(body: Body) -> None:
 def _typed_outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
     """Tools that add an output to a model often give only its name."""
     if all(x.type.ByteSize() for x in proto.graph.output):
-        return proto.graph.output
+        return list(proto.graph.output)
     try:
-        return onnx.shape_inference.infer_shapes(proto).graph.output
+        return list(onnx.shape_inference.infer_shapes(proto).graph.output)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ModelError(f"an output has no type, and inferring it fails: {error}") from None
 

@@ -65,7 +65,7 @@ def schema_of(domain: str, kind: str, opset: int) -> Schema | None:
     defaults = {name: attribute.default_value for name, attribute in attributes}
     return Schema(
         source,
-        {name: int(attribute.type) for name, attribute in attributes},
+        {name: attribute.type.value for name, attribute in attributes},
         [name for name, attribute in attributes if attribute.required],
         {name: default for name, default in defaults.items() if default.type},
     )
@@ -84,6 +84,7 @@ class Parser:
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self.unsupported: dict[str, list[str]] = {}
         """The places where each unsupported thing occurs."""
+        self.draws_random_numbers = False
         self._keys = itertools.count()
         self._nodes = itertools.count()
 
@@ -199,6 +200,8 @@ class Parser:
         values = {"opset": node.opset, **values, "outputs": [bool(name) for name in node.outputs]}
         node.attributes = {name: value for name, value in values.items() if name in parameters}
         _check_signature(node, mapping.signature)
+        if "seed" in parameters and (node.kind != "Dropout" or len(node.inputs) == 3):
+            self.draws_random_numbers = True
 
     def _attributes(self, given: Mapping[str, AttributeProto], scope: Scope) -> dict[str, Any]:
         return {name: self._attribute(name, proto, scope) for name, proto in given.items()}
@@ -242,7 +245,7 @@ class StandardFunction:
         for name, attribute in attributes.items():
             call.attribute.append(attribute)
             call.attribute[-1].name = name
-        self.call = call.SerializeToString()
+        self.call, self.output_count = call.SerializeToString(), len(node.output)
         self.bodies: dict[tuple[bytes, ...], Body] = {}
 
     def __call__(self, types: tuple[bytes, ...]) -> Body:
@@ -256,6 +259,7 @@ class StandardFunction:
             if not text:
                 raise ModelError("ONNX does not define it for these inputs and attributes")
             function = onnx.FunctionProto.FromString(text)
+            del function.output[self.output_count :]  # It defines only those that are asked for.
             body = self.parser.function(function, Scope({}, self.attributes))
             self.parser.refuse_unsupported()
             self.bodies[types] = body

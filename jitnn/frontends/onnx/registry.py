@@ -2,7 +2,8 @@
 
 A mapping takes a node's inputs by position and its attributes by name, so one parameter serves
 an attribute that later became an input. Defaults come from the schema of the model's opset. It
-may also ask for `opset`, for `outputs` (whether each is wanted) and for the `interpreter`.
+may also ask for `opset`, for `outputs` (whether each is wanted) and for the `interpreter`, which
+traces subgraphs and holds the call's random seed.
 """
 
 from __future__ import annotations

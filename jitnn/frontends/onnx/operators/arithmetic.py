@@ -72,8 +72,10 @@ def _folding(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
     return folded
 
 
-for _name, _function in {**_UNARY, **_BINARY}.items():
-    operator(_name)(_function)
+for _name, _unary in _UNARY.items():
+    operator(_name)(_unary)
+for _name, _binary in _BINARY.items():
+    operator(_name)(_binary)
 for _name, _combine in _VARIADIC.items():
     operator(_name)(_folding(_combine))
 operator("Where")(ops.where)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from jitnn.frontends.onnx.float_sizes import truncated_sizes
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import AnyTensor, Narrow, stored, tagged
 from jitnn.ir import dtypes
-from jitnn.ir.dtypes import U8, DType
+from jitnn.ir.dtypes import I32, I64, U8, DType
 from jitnn.ops import Tensor, bitcast, narrow
 
 _ROUND_MODES = ("up", "down", "nearest")
@@ -19,7 +20,10 @@ def decoded(x: AnyTensor) -> Tensor:
 @operator("Cast", takes=Takes.ANYTHING, round_mode=_ROUND_MODES)
 def cast(x: AnyTensor, *, to: DType, saturate: int = 1, round_mode: str = "up") -> AnyTensor:
     if to in dtypes.ALL:
-        return decoded(x).astype(to)
+        x = decoded(x)
+        is_size = to in (I32, I64) and x.dtype in dtypes.FLOATS and not x.is_constant
+        whole = truncated_sizes(x) if is_size else None
+        return (x if whole is None else whole).astype(to)
     return Narrow(narrow.encode(decoded(x), to, bool(saturate), round_mode), to)
 
 

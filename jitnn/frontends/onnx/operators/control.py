@@ -68,14 +68,15 @@ def loop(
                 trip_count(len(rows) + 1)
             results = interpreter.call(body, [ops.constant(len(rows)), *state])
             rows.append(results[len(state) :])
-            state[:] = results[: len(state)]
+            # A counted loop with no condition of its own ignores its body's.
+            first = int(condition is None and limit is not None)
+            state[first:] = results[first : len(state)]
     with interpreter.own_work():
         gathered = enumerate(body.output_types[len(state) :])
         return *state[1:], *(_stacked(rows, column, declared) for column, declared in gathered)
 
 
-@operator("Scan", takes=Takes.ANYTHING)
-def scan(
+def _scan(
     *inputs: Tensor,
     body: Body,
     num_scan_inputs: int,
@@ -84,7 +85,7 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
     interpreter: Interpreter,
-) -> tuple[Traced, ...]:
+) -> tuple[Tensor, ...]:
     def entry(listed: Sequence[int], position: int) -> int:
         return listed[position] if listed else 0
 
@@ -117,6 +118,22 @@ def scan(
                 ops.moveaxis(stacked, 0, axis_of(entry(scan_output_axes, i), stacked.ndim))
             )
     return tuple(state)
+
+
+@operator("Scan", takes=Takes.ANYTHING, forwards=_scan)
+def scan(
+    *inputs: Tensor, directions: Sequence[int] = (), opset: int, **attributes: Any
+) -> tuple[Tensor, ...]:
+    if opset >= 9:
+        return _scan(*inputs, **attributes)
+    # Opset 8 scans each row of a batch by itself.
+    with attributes["interpreter"].own_work():
+        if inputs[0] is not None:
+            raise UnsupportedError("its sequence_lens input is not supported")
+        rows = [[x[row] for x in inputs[1:]] for row in range(trip_count(inputs[1].shape[0]))]
+    results = [_scan(*row, scan_input_directions=directions, **attributes) for row in rows]
+    with attributes["interpreter"].own_work():
+        return tuple(map(ops.stack, zip(*results, strict=True)))
 
 
 @operator("SequenceMap", takes=Takes.ANYTHING)

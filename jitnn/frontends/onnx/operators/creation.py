@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jitnn import ops
+from jitnn.frontends.onnx.float_sizes import whole_size
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import (
     AnyTensor,
@@ -67,8 +68,11 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     dtype = common_type([start, limit, delta])
     if dtype in INTEGERS:
         return ops.arange(one_size(start), one_size(limit), one_int(delta), dtype)
+    low, high, stride = (whole_size(scalar(x)) for x in (start, limit, delta))
+    if low is not None and high is not None and isinstance(stride, int):
+        return ops.arange(low, high, stride, dtype)
     first, end, step = (scalar(x).astype(compute_type(dtype)) for x in (start, limit, delta))
-    span = one_number(((end - first) / step).astype(compute_type(dtype)))
+    span = one_number((end - first) / step)
     if not math.isfinite(span):
         raise ShapeError(f"a range needs a finite number of steps, not {span}")
     return (ops.arange(math.ceil(span), dtype=first.dtype) * step + first).astype(dtype)
