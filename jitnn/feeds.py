@@ -110,7 +110,7 @@ def host_array(spec: TensorSpec, given: Any) -> Array:
             value = array[changed].flat[0]
             raise InputError(f"input {spec.name!r} must be {wanted}, which cannot hold {value}")
         array = converted
-    return np.require(array, wanted, "CAE").view(stored_type(wanted))
+    return np.require(array, wanted, ["C", "A", "E"]).view(stored_type(wanted))
 
 
 def gpu_array(spec: TensorSpec, given: Any) -> Any:

@@ -66,7 +66,7 @@ class Stream(ABC):
 
     @abstractmethod
     def capture(self, launches: Sequence[Launch]) -> Any:
-        """A graph of these launches, in order, for `replay`. It is freed with its last reference."""
+        """A graph of these launches, in order, for `replay`. Its last reference frees it."""
 
     @abstractmethod
     def replay(self, graph: Any) -> None: ...

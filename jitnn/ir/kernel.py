@@ -12,13 +12,18 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import F32, DType
+from jitnn.ir.dtypes import F32, I8, I32, DType
 from jitnn.ir.index import Index, Size, Symbol, Var, product
-from jitnn.ir.scalar import Buffer, Checked, Hole, Scalar
+from jitnn.ir.scalar import Buffer, Checked, Hole, Narrowed, Scalar
 from jitnn.ir.terms import Term, walk
 
 ACCUMULATOR = Hole("acc", F32)
 """The sum of products in a matrix or attention kernel."""
+INTEGER_ACCUMULATOR = Hole("acc", I32)
+
+
+def accumulator_for(operands: DType) -> Hole:
+    return INTEGER_ACCUMULATOR if operands == I8 else ACCUMULATOR
 
 
 @dataclass(eq=False)
@@ -45,7 +50,9 @@ class Kernel(Term):
     @cached_property
     def written(self) -> frozenset[Buffer]:
         stored = [t.buffer for t in self.terms if isinstance(t, Store)]
-        return frozenset(stored + [t.fault for t in self.terms if isinstance(t, Checked)])
+        return frozenset(
+            stored + [t.fault for t in self.terms if isinstance(t, Checked | Narrowed)]
+        )
 
     @cached_property
     def symbols(self) -> list[Symbol]:
@@ -132,7 +139,7 @@ class MatmulKernel(Kernel):
     """`ACCUMULATOR = sum over depth of left * right`, then the stores: matmul and convolution.
 
     `left` depends on (batch, row, depth), `right` on (batch, depth, column), and the stores on
-    (batch, row, column). Both operands are float32, float16 or bfloat16, and hold no `Reduce`.
+    (batch, row, column). Both operands are float32, float16, bfloat16 or int8, with no `Reduce`.
     An operand is often one `Load`, with `when` for a convolution's padding, but may be any
     expression. Indices often divide: a convolution's row is (image, y, x), flattened.
     """
@@ -150,6 +157,10 @@ class MatmulKernel(Kernel):
     """Whether `right` is a `Load` of a constant in the generator's `weight_layout`."""
     tf32: bool
     """Whether float32 operands may be rounded to TF32. If not, they keep their full accuracy."""
+
+    @property
+    def accumulator(self) -> Hole:
+        return accumulator_for(self.left.dtype)
 
     @property
     def domains(self) -> list[tuple[Var, ...]]:

@@ -189,6 +189,17 @@ class Cast(Scalar):
 
 
 @dataclass(eq=False)
+class Narrowed(Scalar):
+    """A float32 cast to float16. If a finite value becomes infinite, `fault[0]` is set to 1."""
+
+    operand: Scalar
+    fault: Buffer
+
+    def __post_init__(self) -> None:
+        self.dtype = dtypes.F16
+
+
+@dataclass(eq=False)
 class Bitcast(Scalar):
     """The same bits as another type of the same size, other than bool."""
 

@@ -66,9 +66,9 @@ def _norm(factor: Tensor, power: float, others: Product) -> Iterator[Match]:
     x, degree = squared.only() or (squares, 0)
     if degree != 2 or squared.scale != 1 or others.powers.get(x) != 1:
         return
-    if function_of(x) == "sub" and (centre := _mean_of(x.inputs[1])):
-        if centre[0] is x.inputs[0] and centre[1] == axes:
-            yield x, apply(Normalize(axes, epsilon, True), centre[0]), 1
+    centre = _mean_of(x.inputs[1]) if function_of(x) == "sub" else None
+    if centre is not None and centre[0] is x.inputs[0] and centre[1] == axes:
+        yield x, apply(Normalize(axes, epsilon, True), centre[0]), 1
     yield x, apply(Normalize(axes, epsilon, False), x), 1
 
 
@@ -96,9 +96,9 @@ def _gelu(factor: Tensor, power: float, others: Product) -> Iterator[Match]:
         return
     for x, x_power in others.powers.items():
         found = as_polynomial(curve.inputs[0], x) if x_power == 1 else None
-        if found and found.keys() == wanted.keys():
-            if all(_rounds_to(found[n], wanted[n], x.dtype) for n in wanted):
-                yield x, elementwise(name, x), 2 * offset
+        same_terms = found is not None and found.keys() == wanted.keys()
+        if found and same_terms and all(_rounds_to(found[n], wanted[n], x.dtype) for n in wanted):
+            yield x, elementwise(name, x), 2 * offset
 
 
 _MATCHERS: tuple[Callable[[Tensor, float, Product], Iterator[Match]], ...] = (

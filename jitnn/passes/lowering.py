@@ -22,6 +22,7 @@ from jitnn.ir.kernel import (
     SerialKernel,
     Store,
     WeightLayout,
+    accumulator_for,
 )
 from jitnn.ir.terms import substitute, walk
 from jitnn.ops import Tensor
@@ -190,14 +191,15 @@ class Lowering:
         assert isinstance(op, Contraction)
         weights, depths = value.inputs[1], op.depth(value.inputs[1].shape)
         extents = (*op.as_matrices(value), product(depths))
-        loops = tuple(map(Var, ("batch", "row", "column", "depth"), extents))
+        b, m, n, k = map(Var, ("batch", "row", "column", "depth"), extents)
+        loops = (b, m, n, k)
         batch, row, column, depth = (_index(var) for var in loops)
         out = op.point(value, batch, row, column)
         factors = op.factors(out, unflatten(depth, depths), builder.operands(value))
         left, right = (sc.cast(factor, weights.dtype) for factor in factors)
         if weights.is_constant:
             right = self._packed_weight(op, weights, loops, builder)
-        builder.computed[value] = ACCUMULATOR
+        builder.computed[value] = accumulator_for(weights.dtype)
         order = layout.channels_last if isinstance(op, Conv) else layout.row_major
         stores = _placed(self._epilogue(group, builder, order(value.ndim))[0], group.point, out)
         return MatmulKernel(*loops, left, right, stores, depths[-1], weights.is_constant, self.tf32)
@@ -228,7 +230,8 @@ class Lowering:
         queries, keys, values = operands[:3]
         *heads, rows, channels = value.shape
         extents = (product(heads), rows, *keys.shape[-2:], channels)
-        loops = tuple(map(Var, ("batch", "row", "key", "depth", "channel"), extents))
+        b, i, j, d, c = map(Var, ("batch", "row", "key", "depth", "channel"), extents)
+        loops = (b, i, j, d, c)
         batch, row, key, depth, channel = (_index(var) for var in loops)
         head = unflatten(batch, heads)
         loaded = (

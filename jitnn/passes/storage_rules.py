@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jitnn.ir import dtypes
 from jitnn.ir.dtypes import F32, HALVES
+from jitnn.ir.kernel import accumulator_for
 from jitnn.ops import Tensor
 from jitnn.ops.attend import Attention
 from jitnn.ops.builder import uniform_value
@@ -20,6 +21,7 @@ from jitnn.ops.reductions import RowOp
 from jitnn.ops.views import Bijection, Broadcast, Concat, Pad, View
 from jitnn.ops.windows import Conv
 
+MATRIX_TYPES = HALVES | {F32}
 CHEAP = 4
 """The cost up to which computing a value again beats a trip through memory."""
 _LOOP_INVARIANT = 48
@@ -33,7 +35,9 @@ def uses_matrix_kernel(value: Tensor) -> bool:
     if not isinstance(op, Contraction):
         return False
     left, right = value.inputs
-    if not {left.dtype, value.dtype} <= HALVES | {F32} or 0 in left.shape:
+    if left.dtype not in MATRIX_TYPES or 0 in left.shape:
+        return False
+    if dtypes.compute_type(value.dtype) != accumulator_for(left.dtype).dtype:
         return False
     depthwise = isinstance(op, Conv) and op.groups > 1 and right.shape[-2] in (1, 2)
     return not depthwise

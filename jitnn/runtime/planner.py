@@ -245,5 +245,8 @@ def symbolic_call(
             for size, name in zip(shape, declared, strict=True)
         )
 
-    signature = tuple((name, TensorType(dtype, symbolic(*rest))) for name, dtype, *rest in inputs)
+    signature = tuple(
+        (name, TensorType(dtype, symbolic(shape, declared)))
+        for name, dtype, shape, declared in inputs
+    )
     return Call(signature, tuple(size for _, size in symbols), tuple(name for name, _ in symbols))

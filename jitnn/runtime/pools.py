@@ -27,7 +27,8 @@ class Block(NamedTuple):
 
     def as_bytes(self) -> Array:
         """For memory that the host can address."""
-        return np.frombuffer((ctypes.c_char * self.size).from_address(self.address), np.uint8)
+        memory = memoryview((ctypes.c_char * self.size).from_address(self.address))
+        return np.frombuffer(memory, np.uint8)
 
 
 class Pool:
