@@ -9,16 +9,30 @@ INLINE float weight(float score, float peak) { return ex2_approx((score - peak) 
 // While all scores are -inf, their weights are 0 and not NaN.
 INLINE float usable(float peak) { return peak == -INF ? 0 : peak; }
 
+// The peak and total weight of a row, from those of its parts.
+template <int COUNT>
+INLINE float2 merged(const float2 (&parts)[COUNT]) {
+  float peak = -INF, total = 0;
+  UNROLLED for (int p = 0; p < COUNT; ++p) peak = fmaxf(peak, parts[p].x);
+  UNROLLED for (int p = 0; p < COUNT; ++p) total += parts[p].y * weight(parts[p].x, usable(peak));
+  return {peak, total};
+}
+
+// The total is 0 if all scores were -inf, and NaN if one was +inf or NaN.
+template <bool ZERO_NAN_ROWS>
+INLINE float normalised(float sum, float total) {
+  if (ZERO_NAN_ROWS && total != total) return 0;
+  return sum * (ZERO_NAN_ROWS && total == 0 ? 0 : rcp_approx(total));
+}
+
 // The running result for a warp's ROWS queries. A lane has two of every 16 rows.
-template <Math MATH, int ROWS, int CHANNELS>
+// Channels are taken GROUP at a time, which bounds the registers for operands and partial sums.
+template <template <Math, int, int> class Accumulator, Math MATH, int ROWS, int CHANNELS, int GROUP>
 struct WeightedSums {
   static constexpr bool HALVES = MATH == Math::F16 || MATH == Math::BF16;
-  static constexpr int M = ROWS / 16;
-  // Channels are taken in groups, which bounds the registers for operands and partial sums.
-  static constexpr int GROUP = HALVES && CHANNELS % 64 == 0 ? 64 : CHANNELS % 32 == 0 ? 32 : 16;
-  static constexpr int GROUPS = CHANNELS / GROUP;
+  static constexpr int M = ROWS / 16, GROUPS = CHANNELS / GROUP;
 
-  Sums<MATH, ROWS, GROUP> groups[GROUPS];
+  Accumulator<MATH, ROWS, GROUP> groups[GROUPS];
   Vec<float, 2 * M> peaks = splat<2 * M>(-INF), totals = {};
 
   // Calls `visit` on each element of row `r`, of those that this lane has.
@@ -58,39 +72,43 @@ struct WeightedSums {
       }
     }
     UNROLLED for (int g = 0; g < GROUPS; ++g) {
-      UNROLLED for (int k = 0; k < STEPS; ++k) {
-        u32 b[GROUP / 8][2];
-        values.template load_right<true>(b, g * GROUP, key + k * Values::STEP);
-        groups[g].add(weights[k], b);
-      }
-      groups[g].settle();
+      groups[g].multiply(weights, values, g * GROUP, key);
       groups[g].finish();
     }
   }
 
-  // Divides by the total weight, over all SLICES warps that shared the keys of these rows, so that
-  // their sums add up to the result. `exchange` has a place for each row and slice of the block.
-  // The whole block calls it, and is past a barrier afterwards.
-  template <int SLICES, bool ZERO_NAN_ROWS>
-  METHOD void normalise(float2* exchange, u32 row, u32 slice) {
+  // Gives the SLICES warps that shared the keys of these rows one peak and one total, so that their
+  // sums can be added. `exchange` has a place for each row and slice. It holds a block's barrier.
+  template <int SLICES>
+  METHOD void merge(float2* exchange, u32 row, u32 slice) {
     auto of_row = [&](int r) { return exchange + (row + 8 * r + lane() / 4) * SLICES; };
     UNROLLED for (int r = 0; r < 2 * M; ++r) {
       totals[r] = combine<4>(totals[r], [](float a, float b) { return a + b; });
       if (SLICES > 1 && lane() % 4 == 0) of_row(r)[slice] = {peaks[r], totals[r]};
     }
     __syncthreads();
-    UNROLLED for (int r = 0; r < 2 * M; ++r) {
-      float share = 1, total = totals[r];
-      if constexpr (SLICES > 1) {
-        float peak = -INF;
-        UNROLLED for (int s = 0; s < SLICES; ++s) peak = fmaxf(peak, of_row(r)[s].x);
-        peak = usable(peak), share = weight(peaks[r], peak), total = 0;
-        UNROLLED for (int s = 0; s < SLICES; ++s)
-          total += of_row(r)[s].y * weight(of_row(r)[s].x, peak);
+    if constexpr (SLICES > 1) {
+      UNROLLED for (int r = 0; r < 2 * M; ++r) {
+        float2 slices[SLICES];
+        UNROLLED for (int s = 0; s < SLICES; ++s) slices[s] = of_row(r)[s];
+        const float2 all = merged(slices);
+        const float share = weight(peaks[r], usable(all.x));
+        each_sum(r, [&](float& sum) { sum *= share; });
+        peaks[r] = all.x, totals[r] = all.y;
       }
-      const float scale = ZERO_NAN_ROWS && total == 0 ? 0 : share / total;
-      each_sum(r, [&](float& sum) { sum = ZERO_NAN_ROWS && total != total ? 0 : sum * scale; });
     }
+  }
+
+  template <bool ZERO_NAN_ROWS>
+  METHOD void normalise() {
+    UNROLLED for (int r = 0; r < 2 * M; ++r)
+      each_sum(r, [&](float& sum) { sum = normalised<ZERO_NAN_ROWS>(sum, totals[r]); });
+  }
+
+  // Instead of normalising, leaves each row's peak and total for `join_keys`.
+  METHOD void publish(float2* rows, u32 row, u32 slice) {
+    UNROLLED for (int r = 0; r < 2 * M; ++r)
+      if (slice == 0 && lane() % 4 == 0) rows[row + 8 * r + lane() / 4] = {peaks[r], totals[r]};
   }
 
   template <class Results>
@@ -98,3 +116,26 @@ struct WeightedSums {
     UNROLLED for (int g = 0; g < GROUPS; ++g) results.put(groups[g].values, row, g * GROUP, slice);
   }
 };
+
+// For a tile whose keys are shared by `count` blocks, of at most PARTS. The last to finish gets
+// true, and the normalised result. `rows` holds what each has published, one after another.
+template <int THREADS, int PARTS, bool ZERO_NAN_ROWS, int ROWS, int COLUMNS, int SLICES, bool ALONG>
+INLINE bool join_keys(Results<ROWS, COLUMNS, SLICES, ALONG> results, float* parts,
+                      const float2* rows, int part, int count, u32* counter) {
+  return results.template join<THREADS>(parts, part, count, counter, [&](u32 x) {
+    Vec<float, 4> sums[PARTS], result;
+    UNROLLED for (int p = 0; p < PARTS; ++p)
+      sums[p] = load_vec<4>(parts + p * ROWS * COLUMNS + x, p < count);
+    UNROLLED for (int e = 0; e < 4; ++e) {
+      const u32 row = ALONG ? x % ROWS + e : x / COLUMNS;
+      float2 each[PARTS];
+      UNROLLED for (int p = 0; p < PARTS; ++p)
+        each[p] = p < count ? rows[p * ROWS + row] : float2{-INF, 0};
+      const float2 all = merged(each);
+      float sum = 0;
+      UNROLLED for (int p = 0; p < PARTS; ++p) sum += sums[p][e] * weight(each[p].x, usable(all.x));
+      result[e] = normalised<ZERO_NAN_ROWS>(sum, all.y);
+    }
+    return result;
+  });
+}

@@ -7,6 +7,20 @@
 
 // ---- Indices
 
+// These tell the compiler that there is no sign, so that it divides by shifting.
+template <class T>
+INLINE T natural(T x) {
+  __builtin_assume(x >= 0);
+  return x;
+}
+
+template <int THREADS>
+INLINE int thread_of() {
+  const int thread = threadIdx.x;
+  __builtin_assume(u32(thread) < THREADS);
+  return thread;
+}
+
 template <class T> INLINE T at_most(T x, T limit) { return x < limit ? x : limit; }
 template <class T> INLINE T floor_div(T x, T divisor) { return x / divisor - (x % divisor < 0); }
 template <class T> INLINE T floor_mod(T x, T divisor) { return x - floor_div(x, divisor) * divisor; }
@@ -43,6 +57,19 @@ INLINE Vec<T, N> load_vec(const T* from, bool valid) {
   } else {
     return valid ? load_vec<N>(from) : Vec<T, N>{};
   }
+}
+
+// ---- Floats
+
+// 1 + erf(x), as GELU has it, in half of erff's instructions. The sum needs only an absolute
+// error, here 3e-7, so one minimax polynomial for log2(erfc(t)) / t serves every t >= 0.
+INLINE float one_plus_erf(float x) {
+  const float t = fabsf(x);
+  float p = -1.8993524e-05f;
+  p = fmaf(p, t, 0.00022995342f), p = fmaf(p, t, -0.00080813165f), p = fmaf(p, t, -0.0018397567f);
+  p = fmaf(p, t, 0.0291262f), p = fmaf(p, t, -0.14884546f), p = fmaf(p, t, -0.9183481f);
+  const float tail = ex2_approx(fmaf(p, t, -1.6279126f) * t);
+  return x < 0 ? tail : 2 - tail;
 }
 
 // ---- Integers. They wrap, and a zero divisor gives 0.

@@ -15,15 +15,17 @@ enum class Along { Depth, Rows };
 // ROWS x DEPTH elements of an operand. The right operand's rows are the product's columns.
 //
 // Each line is cut into chunks of 16 bytes. They are swizzled, or else padded to an odd count, so
-// that the same chunk of 8 lines falls in 8 different groups of banks.
+// that the same chunk of 8 lines falls in 8 different groups of banks. Long lines are stored in
+// panels of 128 bytes, one panel after another, which is the layout of TMA and wgmma too.
 template <class T, int ROWS, int DEPTH, Along ALONG = Along::Depth>
 struct Tile {
   static constexpr bool TRANSPOSED = ALONG == Along::Rows;
   static constexpr int CHUNK = 16 / sizeof(T), STEP = 2 * CHUNK;
   static constexpr int CHUNKS = (TRANSPOSED ? ROWS : DEPTH) / CHUNK;
   static constexpr int SWIZZLE = CHUNKS % 8 == 0 ? 8 : CHUNKS == 4 || CHUNKS == 2 ? CHUNKS : 1;
-  static constexpr int PITCH = 16 * (SWIZZLE > 1 ? CHUNKS : CHUNKS | 1);
-  static constexpr int BYTES = (TRANSPOSED ? DEPTH : ROWS) * PITCH;
+  static constexpr int PITCH = 16 * (SWIZZLE > 1 ? SWIZZLE : CHUNKS | 1);
+  static constexpr int PANEL = (TRANSPOSED ? DEPTH : ROWS) * PITCH;
+  static constexpr int BYTES = SWIZZLE == 8 ? CHUNKS / 8 * PANEL : PANEL;
 
   u32 start;
 
@@ -32,31 +34,34 @@ struct Tile {
 
   METHOD u32 address(u32 row, u32 depth) const {
     const u32 line = TRANSPOSED ? depth : row, place = TRANSPOSED ? row : depth;
-    const u32 chunk = place / CHUNK ^ line / (8 / SWIZZLE) % SWIZZLE;
-    return start + line * PITCH + chunk * 16 + place % CHUNK * sizeof(T);
+    const u32 panel = SWIZZLE == 8 ? place / CHUNK / 8 : 0;
+    const u32 chunk = (place / CHUNK - 8 * panel) ^ line / (8 / SWIZZLE) % SWIZZLE;
+    return start + panel * PANEL + line * PITCH + chunk * 16 + place % CHUNK * sizeof(T);
   }
 
-  METHOD T* pointer(u32 row, u32 depth) const { return shared_pointer<T>(address(row, depth)); }
-  METHOD u32 word(u32 row, u32 depth) const { return *shared_pointer<u32>(address(row, depth)); }
+  // The swizzle repeats every 8 lines, so a multiple of that costs no arithmetic.
+  METHOD Tile skip(int lines) const { return {start + lines * PITCH}; }
 
-  // The fragments of 16 M rows, over one STEP of depth.
+  METHOD T* pointer(u32 row, u32 depth) const { return shared_pointer<T>(address(row, depth)); }
+
+  // The fragments of 16 M rows from `row`, over one STEP from `depth`. Both are multiples of 8.
   template <int M>
   METHOD void load_left(u32 (&a)[M][4], u32 row, u32 depth) const {
     const u32 l = lane();
     UNROLLED for (int i = 0; i < M; ++i, row += 16) {
       if constexpr (!TRANSPOSED) {
-        ldmatrix<4>(a[i], address(row + l % 16, depth + l / 16 * CHUNK));
+        ldmatrix<4>(a[i], within(row, depth, l % 16, l / 16 * CHUNK));
       } else if constexpr (sizeof(T) == 2) {
-        ldmatrix<4, true>(a[i], address(row + l / 8 % 2 * 8, depth + l / 16 * 8 + l % 8));
+        ldmatrix<4, true>(a[i], within(row, depth, l / 8 % 2 * 8, l / 16 * 8 + l % 8));
       } else {
         UNROLLED for (int r = 0; r < 4; ++r)
-          a[i][r] = word(row + r % 2 * 8 + l / 4, depth + r / 2 * 4 + l % 4);
+          a[i][r] = *shared_pointer<u32>(within(row + r % 2 * 8, depth, l / 4, r / 2 * 4 + l % 4));
       }
     }
   }
 
-  // The fragments of 8 N columns. With PAIRED, a lane's two floats are neighbours in depth, as
-  // those of an accumulator are, which can then serve as the left operand.
+  // The same for 8 N columns. With PAIRED, a lane's two floats are neighbours in depth, as those of
+  // an accumulator are, which can then serve as the left operand.
   template <bool PAIRED = false, int N>
   METHOD void load_right(u32 (&b)[N][2], u32 row, u32 depth) const {
     constexpr int AT_ONCE = N % 2 ? 1 : 2;
@@ -64,16 +69,23 @@ struct Tile {
     UNROLLED for (int j = 0; j < N; j += AT_ONCE, row += 8 * AT_ONCE) {
       u32 words[2 * AT_ONCE];
       if constexpr (sizeof(T) == 4 && (TRANSPOSED || PAIRED)) {
-        UNROLLED for (int r = 0; r < 2 * AT_ONCE; ++r)
-          words[r] = word(row + r / 2 * 8 + l / 4,
-                          depth + (PAIRED ? l % 4 * 2 + r % 2 : r % 2 * 4 + l % 4));
+        UNROLLED for (int r = 0; r < 2 * AT_ONCE; ++r) {
+          const u32 k = PAIRED ? l % 4 * 2 + r % 2 : r % 2 * 4 + l % 4;
+          words[r] = *shared_pointer<u32>(within(row + r / 2 * 8, depth, l / 4, k));
+        }
       } else if constexpr (TRANSPOSED) {
-        ldmatrix<2 * AT_ONCE, true>(words, address(row + second, depth + l % 16));
+        ldmatrix<2 * AT_ONCE, true>(words, within(row, depth, second, l % 16));
       } else {
-        ldmatrix<2 * AT_ONCE>(words, address(row + second + l % 8, depth + l / 8 % 2 * CHUNK));
+        ldmatrix<2 * AT_ONCE>(words, within(row, depth, second + l % 8, l / 8 % 2 * CHUNK));
       }
       UNROLLED for (int r = 0; r < 2 * AT_ONCE; ++r) b[j + r / 2][r % 2] = words[r];
     }
+  }
+
+  // The address of a lane's place within the fragment at (row, depth).
+  METHOD u32 within(u32 row, u32 depth, u32 its_row, u32 its_depth) const {
+    return TRANSPOSED ? skip(depth).address(row + its_row, its_depth)
+                      : skip(row).address(its_row, depth + its_depth);
   }
 };
 
@@ -120,7 +132,8 @@ struct Sums {
   float values[M][N][4] = {};
   // Tensor cores truncate as they add, so `recent` holds only a short sum of leading parts. The
   // products with trailing parts are kept apart, since an infinite operand makes them NaN.
-  float recent[SPLIT ? M : 1][SPLIT ? N : 1][4] = {}, trailing[SPLIT ? M : 1][SPLIT ? N : 1][4] = {};
+  float recent[SPLIT ? M : 1][SPLIT ? N : 1][4] = {};
+  float trailing[SPLIT ? M : 1][SPLIT ? N : 1][4] = {};
 
   METHOD float& operator[](int x) { return values[x / (4 * N)][x / 4 % N][x % 4]; }
 
@@ -158,6 +171,17 @@ struct Sums {
     settle();
   }
 
+  // The same with the left operand in registers, as STEPS fragments made from an accumulator.
+  template <int STEPS, class Right>
+  METHOD void multiply(u32 (&a)[STEPS][M][4], Right right, u32 column, u32 depth) {
+    UNROLLED for (int k = 0; k < STEPS; ++k) {
+      u32 b[N][2];
+      right.template load_right<true>(b, column, depth + k * Right::STEP);
+      add(a[k], b);
+    }
+    settle();
+  }
+
   // Moves the recent sums to `values`, with proper rounding.
   METHOD void settle() {
     if constexpr (SPLIT) {
@@ -179,27 +203,38 @@ struct Sums {
   }
 };
 
-// A block's sums at the start of shared memory, from where the epilogue reads them in the order of
-// its own stores. Warps that shared the depth each fill one of SLICES.
+// Sums in shared memory, from where the epilogue reads them in the order of its own stores. Warps
+// that shared the depth each fill one of SLICES.
 template <int ROWS, int COLUMNS, int SLICES, bool ALONG_ROWS = false>
 struct Results {
   static constexpr int LINES = ALONG_ROWS ? COLUMNS : ROWS, LENGTH = ALONG_ROWS ? ROWS : COLUMNS;
   static constexpr int PITCH = LENGTH + (ALONG_ROWS ? 4 : 8), SLICE = LINES * PITCH;
+  static constexpr int SIZE = ROWS * COLUMNS;
 
-  static METHOD float* at(u32 row, u32 column) {
-    return shared_memory<float>() + (ALONG_ROWS ? column * PITCH + row : row * PITCH + column);
+  float* start;
+
+  static METHOD Results at_byte(u32 offset) { return {shared_memory<float>() + offset / 4}; }
+
+  static METHOD int offset(int row, int column) {
+    return ALONG_ROWS ? column * PITCH + row : row * PITCH + column;
   }
 
-  template <int M, int N>
-  static METHOD void put(const float (&sums)[M][N][4], u32 row, u32 column, u32 slice = 0) {
-    row += lane() / 4, column += lane() % 4 * 2;
-    UNROLLED for (int x = 0; x < 2 * M * N; ++x) {
-      const int i = x / (2 * N), j = x / 2 % N, half = x % 2;
-      float* to = at(row + 16 * i + 8 * half, column + 8 * j) + slice * SLICE;
-      const Vec<float, 2> pair = {{sums[i][j][2 * half], sums[i][j][2 * half + 1]}};
+  // Takes 16 rows of an accumulator, from its tile `first` on, as far as there is room.
+  template <int N>
+  METHOD void put(const float (&sums)[N][4], int row, int column, int slice, int first = 0) const {
+    float* corner = start + slice * SLICE + offset(row + lane() / 4, column + lane() % 4 * 2);
+    UNROLLED for (int x = 0; x < 2 * N && x < COLUMNS / 4; ++x) {
+      const int j = x / 2, half = x % 2;
+      float* to = corner + offset(8 * half, 8 * j);
+      const Vec<float, 2> pair = {{sums[first + j][2 * half], sums[first + j][2 * half + 1]}};
       if constexpr (ALONG_ROWS) to[0] = pair[0], to[PITCH] = pair[1];
       else store_vec(to, pair);
     }
+  }
+
+  template <int M, int N>
+  METHOD void put(const float (&sums)[M][N][4], int row, int column, int slice) const {
+    UNROLLED for (int i = 0; i < M; ++i) put(sums[i], row + 16 * i, column, slice);
   }
 
   template <int WIDTH, int COUNT>
@@ -212,29 +247,42 @@ struct Results {
     return sum;
   }
 
-  template <int WIDTH, int FILLED = SLICES>
-  static METHOD Vec<float, WIDTH> get(u32 row, u32 column) {
-    return total<WIDTH, FILLED>(at(row, column), SLICE);
+  template <int WIDTH>
+  METHOD Vec<float, WIDTH> get(int row, int column) const {
+    return total<WIDTH, SLICES>(start + offset(row, column), SLICE);
   }
 
-  // For a tile whose depth is shared by PARTS blocks. The last to finish gets true, and the whole
-  // sums in its first slice. They are added in a fixed order, whichever block that is.
-  template <int PARTS, int THREADS>
-  static METHOD bool join(float* parts, u32 part, u32* counter) {
-    constexpr int SIZE = ROWS * COLUMNS;
-    auto place = [](u32 x) { return shared_memory<float>() + x / LENGTH * PITCH + x % LENGTH; };
-    UNROLLED for (int first = 0; first < SIZE; first += 4 * THREADS)
-      if (const u32 x = first + 4 * threadIdx.x; x < SIZE)
-        store_vec(parts + part * SIZE + x, total<4, SLICES>(place(x), SLICE));
-    if (!is_last_block(counter, PARTS)) return false;
-    // All loads come first: the compiler would not move one past a store.
-    constexpr int STEPS = (SIZE + 4 * THREADS - 1) / (4 * THREADS);
-    Vec<float, 4> sums[STEPS];
-    UNROLLED for (int i = 0; i < STEPS; ++i)
-      sums[i] = total<4, PARTS>(parts + 4 * (i * THREADS + threadIdx.x) % SIZE, SIZE);
-    UNROLLED for (int i = 0; i < STEPS; ++i)
-      if (const u32 x = 4 * (i * THREADS + threadIdx.x); x < SIZE) store_vec(place(x), sums[i]);
+  // Calls `visit(i, x, pointer)` for this thread's runs of 4 sums, the i-th of which is at x.
+  template <int THREADS, class Visit>
+  METHOD void each_place(Visit visit) const {
+    UNROLLED for (int i = 0; 4 * i * THREADS < SIZE; ++i)
+      if (const u32 x = 4 * (i * THREADS + thread_of<THREADS>()); x < SIZE)
+        visit(i, x, start + x / LENGTH * PITCH + x % LENGTH);
+  }
+
+  // For a tile that `count` blocks share. Each leaves its sums in `parts`, SIZE floats apiece. The
+  // last to finish gets true, with its own sums replaced by `gather(x)` for x = 0, 4, 8...
+  template <int THREADS, class Gather>
+  METHOD bool join(float* parts, int part, int count, u32* counter, Gather gather) const {
+    each_place<THREADS>([&](int, u32 x, float* own) {
+      store_vec(parts + part * SIZE + x, total<4, SLICES>(own, SLICE));
+    });
+    if (!is_last_block(counter, count)) return false;
+    // All loads come first, since none would move past a store.
+    Vec<float, 4> sums[SIZE / (4 * THREADS) + 1];
+    each_place<THREADS>([&](int i, u32 x, float*) { sums[i] = gather(x); });
+    each_place<THREADS>([&](int i, u32, float* own) {
+      UNROLLED for (int s = 0; s < SLICES; ++s)
+        store_vec(own + s * SLICE, s ? Vec<float, 4>{} : sums[i]);
+    });
     __syncthreads();
     return true;
+  }
+
+  // Adds the parts in a fixed order, whichever block does it.
+  template <int THREADS, int PARTS>
+  METHOD bool add_parts(float* parts, int part, u32* counter) const {
+    auto gather = [&](u32 x) { return total<4, PARTS>(parts + x, SIZE); };
+    return join<THREADS>(parts, part, PARTS, counter, gather);
   }
 };

@@ -50,7 +50,7 @@ class _NativeLaunch(ctypes.Structure):
         *((name, ctypes.c_uint32) for name in ("region_count", "blocks", "threads")),
         *((name, ctypes.c_uint32) for name in ("shared_bytes", "capability", "cores", "serial")),
         *((name, ctypes.c_uint32) for name in ("oldest_running", "next_block", "faulted")),
-        ("waited", ctypes.c_uint32),
+        *((name, ctypes.c_uint32) for name in ("waited", "resident")),
         ("fault_offset", ctypes.c_uint64),
         ("fault", ctypes.c_char * 512),
     )
@@ -62,6 +62,8 @@ class _Kernel:
     library: Library
     max_threads: int
     max_shared_bytes: int
+    resident: int
+    """The blocks that must fit a multiprocessor together."""
 
 
 @dataclass
@@ -103,10 +105,11 @@ class EmulatorDevice(Device):
         library = Library(binary)
         if not hasattr(library.symbols, name):
             raise DeviceError(f"the binary has no kernel named {name}")
-        max_threads = _MAX_THREADS
-        if hasattr(library.symbols, bound := f"{name}_max_threads"):
-            max_threads = min(max_threads, ctypes.c_int.in_dll(library.symbols, bound).value)
-        return _Kernel(name, library, max_threads, max(shared_bytes, _DEFAULT_SHARED_BYTES))
+        threads, resident = _MAX_THREADS, 1
+        if hasattr(library.symbols, bounds := f"{name}_bounds"):
+            threads, resident = (ctypes.c_int * 2).in_dll(library.symbols, bounds)
+        shared_bytes = max(shared_bytes, _DEFAULT_SHARED_BYTES)
+        return _Kernel(name, library, min(threads, _MAX_THREADS), shared_bytes, resident)
 
     def allocate(self, size: int) -> int:
         return self._memory.allocate(size)
@@ -159,6 +162,7 @@ class EmulatorDevice(Device):
             shared_bytes=launch.shared_bytes,
             capability=self.target.capability,
             cores=len(os.sched_getaffinity(0)),
+            resident=kernel.resident,
             serial=serial,
             oldest_running=oldest_running,
         )

@@ -45,7 +45,7 @@ _KERNEL_FLAGS = (
     "-fno-sanitize-recover=alignment,bounds,bounds-strict",
     "--param=tsan-instrument-func-entry-exit=0",
 )
-_LAUNCH_BOUNDS = re.compile(r"__launch_bounds__\(([^,()]+)[^()]*\)\s*(?:void\s+)?(\w+)\s*\(")
+_LAUNCH_BOUNDS = re.compile(r"__launch_bounds__\(([^,()]+),?([^,()]*)\)\s*(?:void\s+)?(\w+)\s*\(")
 
 
 class EmulatorCompiler(Compiler):
@@ -59,10 +59,10 @@ class EmulatorCompiler(Compiler):
         return _identity(self._flags, ("*.cuh", "emulator/abi.h", "emulator/shim.h"))
 
     def compile(self, source: str) -> bytes:
-        # A launch with more threads than its kernel's bound fails on a GPU, so export the bounds.
+        # The bounds limit a launch's threads and each thread's registers, so export them.
         bounds = "".join(
-            f'\nextern "C" __global__ const int {name}_max_threads = {threads};'
-            for threads, name in _LAUNCH_BOUNDS.findall(source)
+            f'\nextern "C" __global__ const int {name}_bounds[] = {{{threads}, {blocks or 1}}};'
+            for threads, blocks, name in _LAUNCH_BOUNDS.findall(source)
         )
         return _build(source + bounds, self._flags)
 

@@ -201,6 +201,19 @@ class AttentionKernel(Kernel):
 MAX_HEAD_SIZE = 256
 
 
+class TiledView(NamedTuple):
+    """Part of a buffer, as TMA loads tiles from it. Axes are listed innermost first."""
+
+    buffer: Buffer
+    start: Size
+    """In elements."""
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    """In bytes, for each axis but the innermost, which is contiguous."""
+    box: tuple[int, ...]
+    swizzle: int
+
+
 @dataclass(frozen=True)
 class Program:
     """A generated kernel, and how to launch it.
@@ -221,6 +234,10 @@ class Program:
     """If not 0, the record ends with the address of this much uninitialised device memory."""
     counters: int = 0
     """If not 0, one more word follows: the address of this many int32 zeros, to be left zero."""
+    tensor_maps: tuple[TiledView, ...] = ()
+    """After those comes one word for each: the device address of its encoded tensor map."""
+    dependent: bool = False
+    """Whether it may start during the previous kernel, reading only its record and its weight."""
 
 
 class Generator(Protocol):

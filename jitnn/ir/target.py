@@ -14,6 +14,8 @@ class GpuTarget:
     shared_bytes: int
     """Most shared memory that one block may use."""
     multiprocessors: int
+    features: frozenset[str] = frozenset()
+    """Those of "dependent_launch", "wgmma" and "tma" (which brings wgmma) that kernels may use."""
 
     @property
     def capability(self) -> int:

@@ -31,6 +31,7 @@ struct Launch {
   u32 serial;
   u32 oldest_running;  // Below `serial` if this launch may overlap earlier ones.
   u32 next_block, faulted, waited;
+  u32 resident;  // The blocks that share a multiprocessor's registers.
   u64 fault_offset;  // Of the faulting instruction in the kernel's library, or 0.
   char fault[512];
 };
@@ -155,7 +156,10 @@ struct Block {
   std::vector<const void*> acquired_maps;
 
   // The most registers that a thread can start with.
-  u32 initial_registers() const { return 2048 / warp_count > 248 ? 248 : 2048 / warp_count & ~7; }
+  u32 initial_registers() const {
+    u32 share = 2048 / (warp_count * launch->resident);
+    return share > 248 ? 248 : share & ~7;
+  }
 };
 
 // A fiber's Thread lies just above its stack. The stride spreads the fibers over the cache's sets.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from jitnn.codegen.cuda.attention import generate_attention
-from jitnn.codegen.cuda.matmul import generate_matmul, weight_layout
+from jitnn.codegen.cuda.matmul import generate_matmul
 from jitnn.codegen.cuda.pointwise import generate_map, generate_serial
+from jitnn.codegen.cuda.products import weight_layout
 from jitnn.codegen.cuda.rows import generate_rows
 from jitnn.ir.dtypes import DType
 from jitnn.ir.kernel import (

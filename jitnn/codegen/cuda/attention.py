@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes
 from jitnn.codegen.cuda.operands import (
     Operand,
     in_one_type,
+    is_swizzled,
     math_name,
-    pipeline,
     runs_along_rows,
-    stages_for,
-    tile_aligned,
     tile_bytes,
 )
-from jitnn.codegen.cuda.ranges import assumed, power_of_two, rows_and_repeats
-from jitnn.codegen.cuda.sweeps import Axis, Supplied, Sweep, early_loads
-from jitnn.codegen.cuda.tiling import INSTRUCTION_BYTES, shared_budget
-from jitnn.codegen.cuda.vectors import Run
-from jitnn.codegen.cuda.writer import WARP, Writer
+from jitnn.codegen.cuda.pipeline import Pipeline
+from jitnn.codegen.cuda.ranges import assumed, count_range, power_of_two, rows_and_repeats
+from jitnn.codegen.cuda.scores import Scores, last_visible_key
+from jitnn.codegen.cuda.sweeps import Axis
+from jitnn.codegen.cuda.tiling import INSTRUCTION_BYTES, shared_budget, uses_wgmma
+from jitnn.codegen.cuda.writer import WARP, Writer, shared_aligned
 from jitnn.ir.dtypes import F32
-from jitnn.ir.index import Var, ceil_div
-from jitnn.ir.kernel import ACCUMULATOR, AttentionKernel, Program
+from jitnn.ir.index import Index, Var, ceil_div
+from jitnn.ir.kernel import AttentionKernel, Program
 from jitnn.ir.target import GpuTarget
-from jitnn.ir.terms import substitute
 
 _WARPS = 4
 _STAGES = 2
-_MASK_REGISTERS = 32
-_EXCHANGED_BYTES = 8
+_FEW_ROWS = 4
+_SHORT_TILE = 32
+_MOST_PARTS = 8
+_MOST_STEPS_ALONE = 2
+_ROW_SUMMARY_BYTES = 8
+"""A row's peak score and total weight."""
 
 
 class Schedule(NamedTuple):
@@ -38,6 +41,9 @@ class Schedule(NamedTuple):
     row_warps: int
     slices: int
     """The warps that share the keys of the same rows, which is how few rows fill the device."""
+    in_groups: bool = False
+    parts: int = 1
+    """The most blocks that share the keys of the same rows, for decoding."""
 
     @property
     def rows(self) -> int:
@@ -48,141 +54,202 @@ class Schedule(NamedTuple):
         return self.warp_keys * self.slices
 
 
+def generate_attention(kernel: AttentionKernel, name: str, target: GpuTarget) -> Program:
+    return _AttentionWriter(kernel, target).write(name)
+
+
 def _padded(head: Var) -> int:
     assert isinstance(head.extent, int)
     return -(-head.extent // 16) * 16
 
 
-def _shared_bytes(kernel: AttentionKernel, schedule: Schedule) -> int:
-    queries, keys, values = in_one_type(kernel.queries, kernel.keys, kernel.values)
-    depth, channels, dtype = _padded(kernel.depth), _padded(kernel.channel), queries.dtype
-    tiles = (
-        tile_bytes(schedule.rows, depth, dtype, runs_along_rows(queries, kernel.row, kernel.depth)),
-        _STAGES
-        * tile_bytes(schedule.keys, depth, dtype, runs_along_rows(keys, kernel.key, kernel.depth)),
-        _STAGES
-        * tile_bytes(
-            channels, schedule.keys, dtype, runs_along_rows(values, kernel.channel, kernel.key)
-        ),
-    )
-    results = results_bytes(schedule.rows, channels, schedule.slices)
-    return (
-        max(sum(map(tile_aligned, tiles)), results)
-        + schedule.rows * schedule.slices * _EXCHANGED_BYTES
-    )
+class _AttentionWriter:
+    def __init__(self, kernel: AttentionKernel, target: GpuTarget) -> None:
+        self.kernel, self.target = kernel, target
+        self.queries, self.keys, self.values = in_one_type(
+            kernel.queries, kernel.keys, kernel.values
+        )
+        self.dtype = self.queries.dtype
+        self.depth = Axis.of(kernel.depth, "k", 0, _padded(kernel.depth))
+        self.channels = Axis.of(kernel.channel, "channel", 0, _padded(kernel.channel))
+        self.schedule = schedule = self._split_keys(self._fit(self._preferred_schedule()))
+        self.writer = Writer(kernel, target, WARP * schedule.row_warps * schedule.slices)
+        self.row_tile = Var("row_tile", ceil_div(kernel.row.extent, schedule.rows))
+        self.part = Var("part", schedule.parts)
+        self.step = Var("step", ceil_div(kernel.key.extent, schedule.keys))
+        self.pipeline = Pipeline(self.writer, self.step, _STAGES, schedule.in_groups)
 
+    def _preferred_schedule(self) -> Schedule:
+        rows, heads = rows_and_repeats(self.kernel.row.extent, self.kernel.batch.extent)
+        lengths = self.depth.length, self.channels.length
 
-def _choose_schedule(kernel: AttentionKernel, target: GpuTarget) -> Schedule:
-    dtype = in_one_type(kernel.queries, kernel.keys, kernel.values)[0].dtype
-    rows, heads = rows_and_repeats(kernel.row.extent, kernel.batch.extent)
-    head_size = max(_padded(kernel.depth), _padded(kernel.channel))
+        def fills(block_rows: int, share: float) -> bool:
+            blocks = heads * -(-rows // block_rows)
+            return block_rows < 2 * rows and blocks >= share * self.target.multiprocessors
 
-    def fills(block_rows: int, share: float) -> bool:
-        blocks = heads * -(-rows // block_rows)
-        return block_rows < 2 * rows and blocks >= share * target.multiprocessors
+        keys = 32 if self.dtype == F32 or max(lengths) > 128 else 64
+        if not fills(64, 1):
+            row_warps = 2 if fills(32, 0.6) else 1
+            return Schedule(16, 32, row_warps, _WARPS // row_warps)
+        if uses_wgmma(self.dtype, self.target) and all(is_swizzled(x, self.dtype) for x in lengths):
+            return Schedule(16, keys, _WARPS * (2 if fills(128, 2) else 1), 1, in_groups=True)
+        is_light = self.dtype != F32 and max(lengths) <= 64
+        return Schedule(32 if is_light and fills(128, 4) else 16, keys, _WARPS, 1)
 
-    keys = 32 if dtype == F32 or head_size > 128 else 64
-    if dtype != F32 and head_size <= 64 and fills(128, 4):
-        schedule = Schedule(32, keys, _WARPS, 1)
-    elif fills(64, 1):
-        schedule = Schedule(16, keys, _WARPS, 1)
-    else:
-        row_warps = 2 if fills(32, 0.6) else 1
-        schedule = Schedule(16, 32, row_warps, _WARPS // row_warps)
-    fewest_keys, most_keys = (
-        INSTRUCTION_BYTES // dtype.itemsize,
-        power_of_two(assumed(kernel.key.extent)),
-    )
-    while schedule.warp_keys > fewest_keys and (
-        schedule.keys > most_keys or _shared_bytes(kernel, schedule) > shared_budget(target)
-    ):
-        schedule = schedule._replace(warp_keys=schedule.warp_keys // 2)
-    while _shared_bytes(kernel, schedule) > target.shared_bytes:
-        if schedule.slices > 1:
-            schedule = schedule._replace(slices=schedule.slices // 2)
-        else:
-            schedule = schedule._replace(row_warps=schedule.row_warps // 2)
-    return schedule
+    def _fit(self, schedule: Schedule) -> Schedule:
+        """Shrink the tiles to the keys that there are, and to the shared memory."""
+        most_keys = power_of_two(assumed(self.kernel.key.extent))
 
+        def is_too_large(x: Schedule) -> bool:
+            room = shared_budget(self.target) if x.keys > _SHORT_TILE else self.target.shared_bytes
+            return x.keys > most_keys or self._shared_bytes(x) > room
 
-def generate_attention(kernel: AttentionKernel, name: str, target: GpuTarget) -> Program:
-    schedule = _choose_schedule(kernel, target)
-    writer = Writer(kernel, target, WARP * schedule.row_warps * schedule.slices)
-    queries, keys, values = in_one_type(kernel.queries, kernel.keys, kernel.values)
-    math = math_name(queries.dtype, kernel.tf32)
-    row_tile = Var("row_tile", ceil_div(kernel.row.extent, schedule.rows))
-    step = Var("step", ceil_div(kernel.key.extent, schedule.keys))
-    stages = stages_for(step.extent, _STAGES)
-    warp_row, warp_slice = writer.define_warps(
-        warp_row=(schedule.row_warps, schedule.warp_rows), slice=(schedule.slices, 1)
-    )
-    warp_key = writer.let("int", "warp_key", f"{warp_slice} * {schedule.warp_keys}")
-    with writer.each_block("block", kernel.batch.extent * row_tile.extent) as block:
-        writer.define_each([kernel.batch, row_tile], block)
-        rows = Axis.of(kernel.row, "row", row_tile, schedule.rows)
-        key_axis = Axis.of(kernel.key, "key", step, schedule.keys)
-        depth = Axis.of(kernel.depth, "k", 0, _padded(kernel.depth))
-        channels = Axis.of(kernel.channel, "channel", 0, _padded(kernel.channel))
-        query_tile = Operand(writer, "queries", queries, rows, depth, 1)
-        operands = [
-            Operand(writer, "keys", keys, key_axis, depth, stages),
-            Operand(writer, "values", values, channels, key_axis, stages),
-        ]
-        query_tile.write_once()
-        epilogue = Epilogue(writer, kernel.stores, rows, channels, schedule.slices)
-        writer.line(f"WeightedSums<{math}, {schedule.warp_rows}, {channels.length}> sums;")
-        with pipeline(writer, operands, step, stages, lambda: None) as stage:
-            scores = _Scores(writer, kernel, schedule, rows, key_axis)
-            writer.line(f"Sums<{math}, {schedule.warp_rows}, {schedule.warp_keys}> scores;")
+        while schedule.warp_keys * self.dtype.itemsize > INSTRUCTION_BYTES and is_too_large(
+            schedule
+        ):
+            schedule = schedule._replace(warp_keys=schedule.warp_keys // 2)
+        while self._shared_bytes(schedule) > self.target.shared_bytes:
+            if schedule.slices > 1:
+                schedule = schedule._replace(slices=schedule.slices // 2)
+            else:
+                schedule = schedule._replace(row_warps=schedule.row_warps // 2)
+        return schedule
+
+    def _split_keys(self, schedule: Schedule) -> Schedule:
+        rows, batch, keys = (
+            x.extent for x in (self.kernel.row, self.kernel.batch, self.kernel.key)
+        )
+        typical_rows, heads = rows_and_repeats(rows, batch)
+        if typical_rows > _FEW_ROWS or count_range(rows, batch).most is None:
+            return schedule
+        steps = ceil_div(keys, schedule.keys) if isinstance(keys, int) else _MOST_PARTS
+        assert isinstance(steps, int)
+        parts = min(_MOST_PARTS, steps, self.target.multiprocessors // heads)
+        return (
+            schedule._replace(parts=parts) if parts > 1 and steps > _MOST_STEPS_ALONE else schedule
+        )
+
+    def _shared_bytes(self, schedule: Schedule) -> int:
+        kernel, depth, channels = self.kernel, self.depth.length, self.channels.length
+        tiles = (
+            (1, schedule.rows, depth, runs_along_rows(self.queries, kernel.row, kernel.depth)),
+            (_STAGES, schedule.keys, depth, runs_along_rows(self.keys, kernel.key, kernel.depth)),
+            (
+                _STAGES,
+                channels,
+                schedule.keys,
+                runs_along_rows(self.values, kernel.channel, kernel.key),
+            ),
+        )
+        operands = sum(
+            shared_aligned(stages * tile_bytes(rows, length, self.dtype, along))
+            for stages, rows, length, along in tiles
+        )
+        results = shared_aligned(results_bytes(schedule.rows, channels, schedule.slices))
+        return max(operands, results) + schedule.rows * schedule.slices * _ROW_SUMMARY_BYTES
+
+    def write(self, name: str) -> Program:
+        kernel, writer, schedule = self.kernel, self.writer, self.schedule
+        tiles = kernel.batch.extent * self.row_tile.extent
+        if schedule.parts > 1:
+            most_tiles = count_range(kernel.row.extent, kernel.batch.extent).most
+            assert most_tiles is not None
+            writer.share_between_blocks(tiles * self._workspace_for_a_tile(), most_tiles)
+        row_warp, warp_slice = writer.define_warps(
+            row_warp=schedule.row_warps, slice=schedule.slices
+        )
+        with writer.each_block("block", tiles * schedule.parts) as block:
+            writer.define_each([kernel.batch, self.row_tile, self.part], block)
+            rows = Axis.of(kernel.row, "row", self.row_tile, schedule.rows)
+            self._accumulate(rows, row_warp * schedule.warp_rows, warp_slice * schedule.warp_keys)
+            place = f"{writer.index(row_warp * schedule.warp_rows)}, {writer.index(warp_slice)}"
+            self._store(rows, place, block // schedule.parts)
+        description = (
+            f"Flash attention over tiles of {schedule.rows} queries and {schedule.keys} keys. "
+            f"Each warp takes {schedule.warp_rows} x {schedule.warp_keys} scores at a time."
+        )
+        description += f" Up to {schedule.parts} blocks share long rows." * (schedule.parts > 1)
+        return writer.program(name, ["attention.cuh", *self.pipeline.headers], description)
+
+    def _key_tile(self, rows: Axis) -> Index:
+        """The tile of keys that a step takes. It shortens the loop to those that this block needs."""
+        writer, schedule, kind = self.writer, self.schedule, self.writer.index_type
+        tiles = writer.index(self.step.extent)
+        last_key = last_visible_key(self.kernel, rows.start + rows.length - 1)
+        if last_key is not None:
+            visible = writer.index(last_key // schedule.keys + 1)
+            tiles = writer.let(kind, "visible_tiles", writer.at_most(visible, self.step.extent))
+            self.pipeline.shorten(tiles)
+        if schedule.parts == 1:
+            return self.step
+        part, tiles = writer.known[self.part], writer.let(kind, "key_tiles", tiles)
+        sharing = f"{tiles} > {_MOST_STEPS_ALONE} ? {writer.at_most(tiles, schedule.parts)} : 1"
+        parts = Var("parts", schedule.parts + 1)
+        count = writer.define(parts, sharing)
+        writer.line(f"if ({part} >= {count}) continue;")
+        self.pipeline.shorten(
+            writer.let(kind, "steps", f"({tiles} - {part} + {count} - 1) / {count}")
+        )
+        return self.step * parts + self.part
+
+    def _accumulate(self, rows: Axis, warp_row: Index, warp_key: Index) -> None:
+        writer, schedule, pipeline = self.writer, self.schedule, self.pipeline
+        keys = Axis.of(self.kernel.key, "key", self._key_tile(rows), schedule.keys)
+        queries = Operand(writer, "queries", self.queries, rows, self.depth, 1)
+        pipeline.add("keys", self.keys, keys, self.depth)
+        pipeline.add("values", self.values, self.channels, keys)
+        queries.write_once()
+        channels = self.channels.length
+        group = (
+            channels if schedule.in_groups else math.gcd(channels, 32 if self.dtype == F32 else 64)
+        )
+        shape = f"{math_name(self.dtype, self.kernel.tf32)}, {schedule.warp_rows}"
+        writer.line(f"WeightedSums<{pipeline.accumulator}, {shape}, {channels}, {group}> sums;")
+        pipeline.start()
+        with pipeline.loop() as stage:
+            own_rows = rows._replace(start=rows.start + warp_row, length=schedule.warp_rows)
+            own_keys = keys._replace(start=keys.start + warp_key, length=schedule.warp_keys)
+            scores = Scores(writer, self.kernel.score, own_rows, own_keys)
+            scores.load_ahead()
+            row, key = writer.index(warp_row), writer.index(warp_key)
+            writer.line(f"{pipeline.accumulator}<{shape}, {schedule.warp_keys}> scores;")
             writer.line(
-                f"scores.multiply<{depth.length}>(queries, {warp_row}, keys[{stage}], {warp_key});"
+                f"scores.multiply<{self.depth.length}>(queries, {row}, keys[{stage}], {key});"
             )
             writer.line("scores.finish();")
             scores.write()
-            writer.line(f"sums.add(scores.values, values[{stage}], {warp_key});")
-        writer.section("The sums take the operands' place in shared memory.")
-        results = epilogue.declare_results()
-        exchange = f"shared_memory<float2>() + {writer.shared_bytes // _EXCHANGED_BYTES}"
-        writer.use_shared(writer.shared_bytes + schedule.rows * schedule.slices * _EXCHANGED_BYTES)
-        options = f"{schedule.slices}, {str(kernel.zero_nan_rows).lower()}"
-        writer.line(f"sums.normalise<{options}>({exchange}, {warp_row}, {warp_slice});")
-        writer.line(f"sums.put({results}, {warp_row}, {warp_slice});")
+            writer.line(f"sums.add(scores.values, values[{stage}], {key});")
+
+    def _workspace_for_a_tile(self) -> int:
+        row = self.channels.length * F32.itemsize + _ROW_SUMMARY_BYTES
+        return self.schedule.parts * self.schedule.rows * row
+
+    def _store(self, rows: Axis, place: str, tile: Index) -> None:
+        """`place` is the warp's first row and its slice."""
+        writer, schedule = self.writer, self.schedule
+        epilogue = Epilogue(writer, self.kernel.stores, rows, self.channels, schedule.slices)
+        epilogue.declare_results()
+        exchange = writer.allocate_shared(schedule.rows * schedule.slices * _ROW_SUMMARY_BYTES)
+        summaries = f"shared_memory<float2>() + {exchange // _ROW_SUMMARY_BYTES}"
+        writer.line(f"sums.merge<{schedule.slices}>({summaries}, {place});")
+        zeroes = str(self.kernel.zero_nan_rows).lower()
+        finish, is_last = f"sums.normalise<{zeroes}>();", ""
+        if schedule.parts > 1:
+            start, part = tile * self._workspace_for_a_tile(), writer.known[self.part]
+            summaries = writer.in_workspace("float2", "summaries", writer.index(start))
+            start += schedule.parts * schedule.rows * _ROW_SUMMARY_BYTES
+            partial = writer.in_workspace("float", "partial_sums", writer.index(start))
+            writer.line(
+                f"if (parts > 1) sums.publish({summaries} + {part} * {schedule.rows}, {place});"
+            )
+            arguments = (
+                f"results, {partial}, {summaries}, {part}, parts, counters + {writer.index(tile)}"
+            )
+            is_last = f"parts == 1 || join_keys<{writer.threads}, {schedule.parts}, {zeroes}>({arguments})"
+            finish = f"else {finish}"
+        writer.line(finish)
+        writer.line(f"sums.put(results, {place});")
         writer.line("__syncthreads();")
-        epilogue.write(results)
+        with writer.only_if(is_last):
+            epilogue.write()
         writer.line("__syncthreads();")
-    description = (
-        f"Flash attention over tiles of {schedule.rows} queries and {schedule.keys} keys. "
-        f"Each warp takes {schedule.warp_rows} x {schedule.warp_keys} scores at a time."
-    )
-    return writer.program(name, "attention.cuh", description)
-
-
-class _Scores:
-    """Turns products into scores where they lie. Creating it issues the loads of mask or bias."""
-
-    def __init__(
-        self, writer: Writer, kernel: AttentionKernel, schedule: Schedule, rows: Axis, keys: Axis
-    ) -> None:
-        self.writer, self.keys = writer, keys
-        self.product = Supplied(ACCUMULATOR, (rows.var, keys.var))
-        self.score = substitute(kernel.score, {ACCUMULATOR: self.product})
-        writer.keep_rounded(self.score)
-        i, thread = Var("i", schedule.warp_rows * schedule.warp_keys // WARP), writer.thread
-        warp, tiles = thread // WARP, schedule.warp_keys // 8
-        # The layout of an accumulator, from mma.cuh.
-        row = i // (4 * tiles) * 16 + i // 2 % 2 * 8 + thread % WARP // 4
-        key = i // 4 % tiles * 8 + thread % 4 * 2 + i % 2
-        places = {
-            rows: warp // schedule.slices * schedule.warp_rows + row,
-            keys: warp % schedule.slices * schedule.warp_keys + key,
-        }
-        self.sweep = Sweep(writer, i, places, Run(keys.var))
-        self.held = self.sweep.preload(early_loads([self.score]), _MASK_REGISTERS)
-
-    def write(self) -> None:
-        writer = self.writer
-        with self.sweep.loop():
-            writer.known.update({**self.held, self.product: "scores[i]"})
-            writer.line(f"scores[i] = {writer.scalar(self.score)};")
-            if inside := self.sweep.inside([self.keys]):
-                writer.line(f"if (!({inside})) scores[i] = -INF;")

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnn.codegen.cuda.sweeps import Axis, Supplied, early_loads, tile_sweep
+from jitnn.codegen.cuda.sweeps import Axis, Supplied, Team, early_loads, tile_sweep
 from jitnn.codegen.cuda.vectors import accesses, best_run, is_sequential, widest_dividing
 from jitnn.codegen.cuda.writer import Writer
-from jitnn.ir.index import Var
+from jitnn.ir.index import Index, Var
 from jitnn.ir.kernel import ACCUMULATOR, Store
 from jitnn.ir.terms import Term, substitute
 
 _WIDEST_RUN = 8
 _EARLY_REGISTERS = 32
 _LATE_REGISTERS = 64
+_MANY_SUMS = 64
 _UNROLLED_POINTS = 32
 
 
@@ -26,7 +27,13 @@ class Epilogue:
     """Threads take runs in the order of the stored memory, so accesses are wide and coalesced."""
 
     def __init__(
-        self, writer: Writer, stores: Sequence[Store], rows: Axis, columns: Axis, slices: int
+        self,
+        writer: Writer,
+        stores: Sequence[Store],
+        rows: Axis,
+        columns: Axis,
+        slices: int,
+        team: Team | None = None,
     ) -> None:
         # The loaders have their own places in the tile, so these are variables of their own.
         renamed = {x.var: Var(f"stored_{x.name}", x.var.extent) for x in (rows, columns)}
@@ -40,26 +47,27 @@ class Epilogue:
         )
         self.along_rows = sum(votes) > 0
         lines, along = (self.columns, self.rows) if self.along_rows else (self.rows, self.columns)
-        widest = _WIDEST_RUN
-        while widest > 1 and rows.length * columns.length % (widest * writer.threads):
+        team, widest = team or Team.block(writer), _WIDEST_RUN
+        while widest > 1 and rows.length * columns.length % (widest * team.size):
             widest //= 2
         run = best_run(accesses(self.stores), along.var, widest_dividing(along.extent, widest))
-        self.sweep = tile_sweep(writer, lines, along, run.width, run.width)
+        self.sweep = tile_sweep(writer, team, lines, along, run.width, run)
         self._held: dict[Term, str] = {}
 
-    def load_early(self) -> None:
-        """Issue loads such as bias and residual before the main loop, which hides their latency."""
-        self._preload(_EARLY_REGISTERS)
+    def load_ahead(self, sums: int) -> None:
+        """Issue loads such as bias and residual early, beside so many registers of sums."""
+        self._preload(_EARLY_REGISTERS if sums < _MANY_SUMS else _WIDEST_RUN)
 
-    def declare_results(self) -> str:
-        shape = (
-            f"{self.rows.length}, {self.columns.length}, {self.slices}" + ", true" * self.along_rows
-        )
-        self.writer.use_shared(results_bytes(self.rows.length, self.columns.length, self.slices))
-        return self.writer.variable(f"Results<{shape}>", "results")
+    def declare_results(self, start: Index = 0) -> None:
+        """Declare `results`, at a byte of shared memory."""
+        writer, shape = self.writer, (self.rows.length, self.columns.length, self.slices)
+        writer.use_shared(results_bytes(*shape))
+        arguments = ", ".join(map(str, shape)) + ", true" * self.along_rows
+        writer.section("The sums go through shared memory, into the order of the stores.")
+        writer.line(f"const auto results = Results<{arguments}>::at_byte({writer.index(start)});")
 
-    def write(self, results: str, is_joined: bool = False) -> None:
-        """The block's sums are complete in `results`; if joined, in its first slice."""
+    def write(self) -> None:
+        """Do the stores, once `results` is complete."""
         writer, sweep = self.writer, self.sweep
         self._preload(_LATE_REGISTERS)
         has_arrays = any("[i]" in name for name in self._held.values())
@@ -67,8 +75,7 @@ class Epilogue:
         at_once = None if has_arrays or is_short else _UNROLLED_POINTS // 2 // sweep.run.width
         with writer.only_if(sweep.takes_part), sweep.loop(at_once), writer.only_if(sweep.inside()):
             place = ", ".join(writer.index(sweep.places[x]) for x in (self.rows, self.columns))
-            shape = f"{sweep.run.width}, 1" if is_joined else sweep.run.width
-            value = f"{results}.get<{shape}>({place})" + "[0]" * (sweep.run.width == 1)
+            value = f"results.get<{sweep.run.width}>({place})" + "[0]" * (sweep.run.width == 1)
             sums = sweep.run.lane(writer.let("auto", "acc", value))
             writer.store(self.stores, sweep.run, {**self._held, self.sum: sums})
 

@@ -134,6 +134,9 @@ class IndexPrinter(Source):
             total = infix(total, "+" if positive else "-", text, Binding.SUM)
         return total
 
+    def at_most(self, value: str, limit: Index) -> str:
+        return f"at_most<{self.index_type}>({value}, {self.index(limit)})"
+
     def conditions(self, conditions: Sequence[Index]) -> str:
         return all_of(self._in_range(x, limit) for x, limit in as_ranges(conditions))
 

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from jitnn.codegen.cuda.indices import all_of, as_ranges, part_of
 from jitnn.codegen.cuda.scalars import type_name
-from jitnn.codegen.cuda.sweeps import Axis, early_loads, tile_sweep
-from jitnn.codegen.cuda.vectors import VECTOR_BYTES, Run, is_sequential, widest_dividing
+from jitnn.codegen.cuda.sweeps import Axis, Team, early_loads, tile_sweep
+from jitnn.codegen.cuda.vectors import VECTOR_BYTES, Run, divides, is_sequential, widest_dividing
 from jitnn.codegen.cuda.writer import Writer
 from jitnn.ir.dtypes import BF16, F16, F32, DType
-from jitnn.ir.index import FloorDiv, Index, Lookup, Size, Var, free_variables, never_negative
+from jitnn.ir.index import (
+    FloorDiv,
+    Index,
+    Lookup,
+    Size,
+    Var,
+    free_variables,
+)
 from jitnn.ir.scalar import Load, Scalar, cast
 from jitnn.ir.target import GpuTarget
 from jitnn.ir.terms import Term, walk
 
 _SMALLEST_COPY = 4
 _STAGING_REGISTERS = 32
-_TILE_ALIGNMENT = 1024
+_SWIZZLE_LINES = 8
 
 
 def in_one_type(*operands: Scalar) -> list[Scalar]:
@@ -45,16 +52,29 @@ def copy_width(value: Scalar, along: Var, extent: Size, target: GpuTarget) -> in
     return width if width * value.dtype.itemsize >= _SMALLEST_COPY else 0
 
 
-def tile_bytes(rows: int, depth: int, dtype: DType, along_rows: bool) -> int:
-    """`Tile::BYTES` of tiles.cuh."""
-    lines, length = (depth, rows) if along_rows else (rows, depth)
+def is_swizzled(length: int, dtype: DType) -> bool:
+    """Whether lines of this length are swizzled rather than padded, as `Tile` in tiles.cuh has it."""
     chunks = length * dtype.itemsize // VECTOR_BYTES
-    is_swizzled = chunks % 8 == 0 or chunks in (2, 4)
-    return lines * VECTOR_BYTES * (chunks if is_swizzled else chunks | 1)
+    return chunks % 8 == 0 or chunks in (2, 4)
 
 
-def tile_aligned(size: int) -> int:
-    return -(-size // _TILE_ALIGNMENT) * _TILE_ALIGNMENT
+def tile_bytes(rows: int, depth: int, dtype: DType, along_rows: bool) -> int:
+    lines, length = (depth, rows) if along_rows else (rows, depth)
+    return lines * (length * dtype.itemsize | (0 if is_swizzled(length, dtype) else VECTOR_BYTES))
+
+
+def declare_tile(
+    writer: Writer,
+    name: str,
+    dtype: DType,
+    rows: int,
+    depth: int,
+    stages: int,
+    along_rows: bool = False,
+) -> None:
+    start = writer.allocate_shared(stages * tile_bytes(rows, depth, dtype, along_rows))
+    shape = f"{type_name(dtype)}, {rows}, {depth}" + ", Along::Rows" * along_rows
+    writer.line(f"const auto {name} = Tile<{shape}>::at_byte({start});")
 
 
 class Operand:
@@ -67,34 +87,27 @@ class Operand:
     def __init__(
         self, writer: Writer, name: str, value: Scalar, rows: Axis, depth: Axis, stages: int
     ) -> None:
-        self.writer, self.name, self.value = writer, writer.fresh(name), value
+        self.writer, self.name, self.value = writer, name, value
         self.rows, self.depth = rows, depth
         along_rows = runs_along_rows(value, rows.var, depth.var)
-        lines, along = (depth, rows) if along_rows else (rows, depth)
+        self.lines, along = (depth, rows) if along_rows else (rows, depth)
         chunk = VECTOR_BYTES // value.dtype.itemsize
         copied = copy_width(value, along.var, along.extent, writer.target)
         self.is_copied = bool(copied)
-        gathers = any(isinstance(term, Lookup) for term in walk([value]))
-        width = copied or widest_dividing(along.extent, chunk)
-        self.sweep = tile_sweep(writer, lines, along, chunk, width, clamps=gathers or not copied)
+        self.gathers = any(isinstance(term, Lookup) for term in walk([value]))
+        run = Run(along.var, copied or widest_dividing(along.extent, chunk))
+        clamps = self.gathers or not copied
+        self.sweep = tile_sweep(writer, Team.block(writer), self.lines, along, chunk, run, clamps)
         self._hoisted: dict[Term, str] = {}
         self._staged: dict[Term, str] = {}
-        start = tile_aligned(writer.shared_bytes)
-        writer.use_shared(
-            start + stages * tile_bytes(rows.length, depth.length, value.dtype, along_rows)
-        )
-        shape = (
-            f"{type_name(value.dtype)}, {rows.length}, {depth.length}"
-            + ", Along::Rows" * along_rows
-        )
-        writer.line(f"const auto {self.name} = Tile<{shape}>::at_byte({start});")
+        declare_tile(writer, name, value.dtype, rows.length, depth.length, stages, along_rows)
 
     def write_once(self) -> None:
         """Fill the tile here, for an operand that does not change from step to step."""
         self._fill(self.name)
 
     def define_loader(self, step: Var) -> None:
-        """Declare the functions that `fetch` and `deposit` call."""
+        """Declare `fetch_NAME(step, stage)`, and `deposit_NAME` too if the operand is staged."""
         writer, loads = self.writer, early_loads([self.value])
         self._hoist_indices(step, loads)
         if not self.is_copied and self.sweep.registers(loads) <= _STAGING_REGISTERS:
@@ -104,13 +117,6 @@ class Operand:
                 self.sweep.fill(self._staged, self._hoisted)
         with self._function(f"{'deposit' if self._staged else 'fetch'}_{self.name}", step):
             self._fill(f"{self.name}[stage]")
-
-    def fetch(self, arguments: str) -> None:
-        self.writer.line(f"fetch_{self.name}({arguments});")
-
-    def deposit(self, arguments: str) -> None:
-        if self._staged:
-            self.writer.line(f"deposit_{self.name}({arguments});")
 
     @property
     def is_staged(self) -> bool:
@@ -152,68 +158,28 @@ class Operand:
 
     def _fill(self, tile: str) -> None:
         writer, sweep, value = self.writer, self.sweep, self.value
+        places = dict(sweep.places)
+        skipped = part_of(places[self.lines], frozenset({sweep.step}))
+        if skipped != 0 and divides(_SWIZZLE_LINES, skipped):
+            places[self.lines] -= skipped
         with writer.only_if(sweep.takes_part), sweep.loop():
+            if places != sweep.places:
+                tile += f".skip({writer.index(skipped)})"
+            place = ", ".join(writer.index(places[x]) for x in (self.rows, self.depth))
             writer.known.update(self._hoisted)
-            place = ", ".join(writer.index(sweep.places[x]) for x in (self.rows, self.depth))
             if self.is_copied:
                 assert isinstance(value, Load)
-                arguments = [f"{tile}.address({place})", writer.address(value)]
+                arguments = [
+                    f"{tile}.address({place})",
+                    writer.let("auto", "from", writer.address(value)),
+                ]
                 if condition := all_of([sweep.inside(), writer.conditions(value.when)]):
                     arguments.append(writer.let("bool", "valid", condition))
-                arguments[1] = writer.let("auto", "from", arguments[1])
-                writer.line(
-                    f"cp_async<{sweep.run.width * value.dtype.itemsize}>({', '.join(arguments)});"
-                )
+                size = sweep.run.width * value.dtype.itemsize
+                writer.line(f"cp_async<{size}>({', '.join(arguments)});")
                 return
             piece = writer.variable(sweep.run.type(value.dtype), "piece")
             writer.evaluate(piece, value, sweep.run, self._staged)
             if condition := sweep.inside([self.depth]):
                 writer.line(f"if (!({condition})) {piece} = {{}};")
             writer.line(sweep.run.write(f"{tile}.pointer({place})", piece))
-
-
-def stages_for(steps: Size, most: int) -> int:
-    return min(steps, most) if isinstance(steps, int) else most
-
-
-@contextmanager
-def pipeline(
-    writer: Writer,
-    operands: Sequence[Operand],
-    step: Var,
-    stages: int,
-    meanwhile: Callable[[], None],
-) -> Iterator[str]:
-    """The main loop. It gives the stage that holds this step's tiles, while later ones are loading.
-
-    `meanwhile` writes what is done while the first tiles are on their way.
-    """
-    for operand in operands:
-        operand.define_loader(step)
-    steps, fit_at_once = writer.index(step.extent), never_negative(stages - step.extent)
-    ahead = stages if fit_at_once else stages - 1
-    writer.line("")
-    with writer.unrolled("stage", ahead, None if all(x.is_copied for x in operands) else 1):
-        with writer.only_if("" if never_negative(step.extent - ahead) else f"stage < {steps}"):
-            for operand in operands:
-                operand.fetch("stage, stage")
-            for operand in operands:
-                operand.deposit("stage, stage")
-        writer.line("cp_async_commit();")
-    meanwhile()
-    writer.line("#pragma unroll 1")
-    with writer.loop(step):
-        now = writer.known[step]
-        writer.line(f"cp_async_wait<{ahead - 1}>();")
-        writer.line("__syncthreads();")
-        later = writer.let(writer.index_type, "later", f"{now} + {ahead}")
-        if not fit_at_once:
-            with writer.only_if(f"{later} < {steps}"):
-                for operand in operands:
-                    operand.fetch(f"{later}, {later} % {stages}")
-        writer.line("cp_async_commit();")
-        yield now if fit_at_once else writer.let("int", "stage", f"{now} % {stages}")
-        if not fit_at_once and any(x.is_staged for x in operands):
-            with writer.only_if(f"{later} < {steps}"):
-                for operand in operands:
-                    operand.deposit(f"{later}, {later} % {stages}")

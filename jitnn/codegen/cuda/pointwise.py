@@ -38,7 +38,7 @@ def generate_map(kernel: MapKernel, name: str, target: GpuTarget) -> Program:
             with writer.block("else"), writer.loop(kernel.axes[0], start):
                 writer.store(kernel.stores)
     share = f"{run.width} neighbouring points" if run.width > 1 else "one point"
-    return writer.program(name, "math.cuh", f"A map. Each thread computes {share}.")
+    return writer.program(name, ["math.cuh"], f"A map. Each thread computes {share}.")
 
 
 def _map_run(kernel: MapKernel, points: Size, target: GpuTarget) -> Run:
@@ -77,4 +77,4 @@ def generate_serial(kernel: SerialKernel, name: str, target: GpuTarget) -> Progr
         for step in kernel.steps:
             loops.enter_context(writer.loop(step))
         writer.store(kernel.stores)
-    return writer.program(name, "math.cuh", "Each thread takes its steps in order.")
+    return writer.program(name, ["math.cuh"], "Each thread takes its steps in order.")

@@ -21,7 +21,7 @@ from jitnn.codegen.cuda.vectors import (
 from jitnn.codegen.cuda.writer import WARP, Writer
 from jitnn.ir.index import Index, Var, ceil_div, product, unflatten
 from jitnn.ir.kernel import Program, RowKernel
-from jitnn.ir.scalar import Reduce, Scalar
+from jitnn.ir.scalar import Buffer, Reduce, Scalar
 from jitnn.ir.target import GpuTarget
 from jitnn.ir.terms import Term, substitute, walk
 
@@ -48,8 +48,11 @@ class Schedule(NamedTuple):
     """The blocks that share a row. The last to finish joins their results."""
 
 
-def generate_rows(kernel: RowKernel, name: str, target: GpuTarget) -> Program:
-    return _RowKernelWriter(kernel, target).write(name)
+def generate_rows(
+    kernel: RowKernel, name: str, target: GpuTarget, weight: Buffer | None = None
+) -> Program:
+    """`weight` is a buffer that no kernel writes."""
+    return _RowKernelWriter(kernel, target, weight).write(name)
 
 
 def _passes(kernel: RowKernel) -> list[list[Reduce]]:
@@ -65,8 +68,8 @@ def _passes(kernel: RowKernel) -> list[list[Reduce]]:
 
 
 class _RowKernelWriter:
-    def __init__(self, kernel: RowKernel, target: GpuTarget) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: RowKernel, target: GpuTarget, weight: Buffer | None) -> None:
+        self.kernel, self.weight = kernel, weight
         self.row = Var("row", product(axis.extent for axis in kernel.outer))
         self.column = Var("column", product(axis.extent for axis in kernel.inner))
         coordinates = unflatten(self.column, [axis.extent for axis in kernel.inner])
@@ -82,7 +85,7 @@ class _RowKernelWriter:
         self.member = Var("member", self.schedule.members)
         self.part = Var("part", self.schedule.parts)
         self.held: dict[Term, str] = {}
-        self.sweep: Sweep | None = None
+        self.sweep = self._resident_sweep() if self.schedule.resident else None
         for reduction, body in self.bodies.items():
             if reduction.function in ("min", "max"):
                 self.writer.keep_rounded(body)
@@ -143,72 +146,74 @@ class _RowKernelWriter:
 
     def write(self, name: str) -> Program:
         writer, schedule = self.writer, self.schedule
-        groups = Var("group", ceil_div(self.row.extent, schedule.rows))
+        group = Var("group", ceil_div(self.row.extent, schedule.rows))
         if schedule.parts > 1:
-            assert isinstance(groups.extent, int)
-            results = groups.extent * schedule.rows * schedule.parts * len(self.bodies)
-            writer.share_between_blocks(results * _LARGEST_ITEM, groups.extent)
+            assert isinstance(group.extent, int)
+            results = group.extent * schedule.rows * schedule.parts * len(self.bodies)
+            writer.share_between_blocks(results * _LARGEST_ITEM, group.extent)
         if schedule.strided:
             member, row = writer.thread // schedule.rows, writer.thread % schedule.rows
         else:
             member, row = writer.thread % schedule.members, writer.thread // schedule.members
+        row += group * schedule.rows
         writer.define(self.member, writer.index(member))
-        with (
-            writer.each_block("block", groups.extent * schedule.parts) as block,
-            ExitStack() as scope,
-        ):
-            writer.define_each([groups, self.part] if schedule.parts > 1 else [groups], block)
-            row += groups * schedule.rows
-            position, inside = writer.index(row), ""
-            if may_reach(row, self.row.extent):
-                # Threads past the last row repeat it, since all must join in the exchanges.
-                inside = writer.let(
-                    "bool", "inside", f"{position} < {writer.index(self.row.extent)}"
-                )
-                position = (
-                    f"at_most<{writer.index_type}>({position}, {writer.index(self.row.extent - 1)})"
-                )
-            writer.define(self.row, position)
-            writer.define_each(self.kernel.outer, self.row)
+        blocks = group.extent * schedule.parts
+        with writer.each_block("block", blocks, waits=False) as block, ExitStack() as scope:
+            writer.define_each([group, self.part], block)
+            inside = self._find_row(row)
             self._load_ahead()
-            if schedule.resident:
-                self._load_row()
             for number, reductions in enumerate(self.passes):
                 self._reduce(reductions, self.reused[number])
             if schedule.parts > 1:
-                scope.enter_context(self._join_parts(groups, row))
+                scope.enter_context(self._join_parts(group, row))
             self._store(inside)
         where = "stays in registers" if schedule.resident else "is read in each pass"
-        sharing = f"{schedule.members} threads" + (f" in each of {schedule.parts} blocks") * (
-            schedule.parts > 1
-        )
-        return writer.program(
-            name, "rows.cuh", f"Row reductions. {sharing} share a row, which {where}."
-        )
+        blocks_sharing = f" in each of {schedule.parts} blocks" * (schedule.parts > 1)
+        description = f"{schedule.members} threads{blocks_sharing} share a row, which {where}."
+        return writer.program(name, ["rows.cuh"], f"Row reductions. {description}")
+
+    def _find_row(self, row: Index) -> str:
+        """Define this thread's row, and give the condition that it exists."""
+        writer, position, inside = self.writer, self.writer.index(row), ""
+        if may_reach(row, self.row.extent):
+            # Threads past the last row repeat it, since all must join in the exchanges.
+            inside = writer.let("bool", "inside", f"{position} < {writer.index(self.row.extent)}")
+            position = writer.at_most(position, self.row.extent - 1)
+        writer.define(self.row, position)
+        writer.define_each(self.kernel.outer, self.row)
+        return inside
 
     def _load_ahead(self) -> None:
-        """Issue the loads that are done once for a row, so that the passes hide their latency."""
-        loads = early_loads([*self.bodies.values(), *self.stores, *self.kernel.row_stores])
+        """Issue together all loads that registers can hold. A weight need not wait for inputs."""
+        roots = [*self.bodies.values(), *self.stores, *self.kernel.row_stores]
+        loads = early_loads(roots)
+        along_row = [load for load in loads if self.column in load.free]
+        weights = [x for x in along_row if x.buffer is self.weight and self.writer.must_wait]
+        if self.sweep:
+            self.held.update(self.sweep.preload(weights, _RESIDENT_REGISTERS))
+        self.writer.wait_for_inputs()
         self.writer.keep([load for load in loads if self.column not in load.free])
+        if self.sweep:
+            first_pass = early_loads(self.work[0])
+            budget = _RESIDENT_REGISTERS - self.sweep.registers(weights)
+            waiting = [load for load in along_row if load not in self.held]
+            self.held.update(self.sweep.preload(waiting, budget, first_pass))
 
-    def _load_row(self) -> None:
+    def _resident_sweep(self) -> Sweep:
         run, members, length = self.schedule.run, self.schedule.members, self.column.extent
         assert isinstance(length, int)
         step = Var("i", -(-length // (members * run.width)))
         axis = Axis("column", self.column, 0, length, length)
-        self.sweep = Sweep(
-            self.writer, step, {axis: (step * members + self.member) * run.width}, run
-        )
-        budget = _RESIDENT_REGISTERS
-        for roots in self.work:
-            loads = [x for x in early_loads(roots) if self.column in x.free and x not in self.held]
-            loaded = self.sweep.preload(loads, budget)
-            budget -= self.sweep.registers(x for x in loads if x in loaded)
-            self.held.update(loaded)
+        return Sweep(self.writer, step, {axis: (step * members + self.member) * run.width}, run)
 
     @contextmanager
     def _along_row(self, at_once: int) -> Iterator[None]:
-        writer, (run, members, *_, parts) = self.writer, self.schedule
+        writer, run, members, parts = (
+            self.writer,
+            self.schedule.run,
+            self.schedule.members,
+            self.schedule.parts,
+        )
         if self.sweep:
             with self.sweep.loop(), writer.only_if(self.sweep.inside()):
                 yield
@@ -263,8 +268,7 @@ class _RowKernelWriter:
         for number, reduction in enumerate(self.bodies):
             element = type_name(reduction.dtype)
             start = writer.index((row * len(self.bodies) + number) * parts * _LARGEST_ITEM)
-            pointer = f" = reinterpret_cast<{element}*>(workspace + {start})"
-            arrays[reduction] = writer.variable(f"{element}*", "parts", pointer)
+            arrays[reduction] = writer.in_workspace(element, "parts", start)
             place = f"{arrays[reduction]}[{writer.known[self.part]}]"
             writer.line(
                 f"if ({writer.known[self.member]} == 0) {place} = {writer.known[reduction]};"

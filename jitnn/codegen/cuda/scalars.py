@@ -24,6 +24,7 @@ from jitnn.ir.scalar import (
     Reduce,
     Scalar,
     Select,
+    const,
 )
 from jitnn.ir.terms import Term, walk
 
@@ -97,6 +98,15 @@ def apply(function: str, dtype: DType, *operands: Text) -> Text:
 
 def _call(function: str, operands: Iterable[Text]) -> Text:
     return Text(f"{function}({', '.join(x.code for x in operands)})")
+
+
+def _erf_operand(term: Call) -> Scalar | None:
+    """The x of a float32 `1 + erf(x)`."""
+    if term.function == "add" and term.dtype == F32:
+        for first, second in (term.operands, term.operands[::-1]):
+            if isinstance(first, Call) and first.function == "erf" and second is const(1, F32):
+                return first.operands[0]
+    return None
 
 
 def _convert(x: Text, source: DType, dtype: DType) -> Text:
@@ -179,6 +189,8 @@ class ScalarPrinter(IndexPrinter):
         match term:
             case Call(function, operands):
                 arguments = [texts[x] for x in operands]
+                if (x := _erf_operand(term)) is not None and x in texts:
+                    return _call("one_plus_erf", [texts[x]])
                 if term in self._rounded:
                     return _call("__fmul_rn" if term.dtype == F32 else "__dmul_rn", arguments)
                 return apply(function, operands[0].dtype, *arguments)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,6 +42,17 @@ class Axis(NamedTuple):
         return Axis(name, var, tile * length, length, var.extent)
 
 
+class Team(NamedTuple):
+    """The threads that share a tile."""
+
+    member: Index
+    size: int
+
+    @staticmethod
+    def block(writer: Writer) -> Team:
+        return Team(writer.thread, writer.threads)
+
+
 @dataclass(frozen=True)
 class Sweep:
     """At step `i` a thread is at `places` within the tile, and covers one run from there."""
@@ -77,9 +88,7 @@ class Sweep:
             value = writer.index(position)
             if self.clamps and self._overhangs(axis):
                 width = self.run.width if axis.var is self.run.var else 1
-                value = (
-                    f"at_most<{writer.index_type}>({value}, {writer.index(axis.extent - width)})"
-                )
+                value = writer.at_most(value, axis.extent - width)
             writer.define(axis.var, value, axis.name)
 
     def inside(self, axes: Iterable[Axis] | None = None) -> str:
@@ -136,10 +145,12 @@ class Sweep:
                 self.writer.known.update(hoisted or {})
                 assign(moving)
 
-    def preload(self, loads: Iterable[Load], registers: int) -> dict[Term, str]:
-        """Issue together as many loads as fit in `registers`, the cheapest first."""
+    def preload(
+        self, loads: Iterable[Load], registers: int, urgent: Container[Load] = ()
+    ) -> dict[Term, str]:
+        """Issue together as many loads as fit in `registers`: the urgent, then the cheapest."""
         chosen = []
-        for load in sorted(loads, key=lambda load: self.registers([load])):
+        for load in sorted(loads, key=lambda load: (load not in urgent, self.registers([load]))):
             registers -= self.registers([load])
             if registers >= 0:
                 chosen.append(load)
@@ -164,21 +175,18 @@ def early_loads(roots: Sequence[Term]) -> list[Load]:
 
 
 def tile_sweep(
-    writer: Writer, lines: Axis, along: Axis, chunk: int, width: int, clamps: bool = True
+    writer: Writer, team: Team, lines: Axis, along: Axis, chunk: int, run: Run, clamps: bool = True
 ) -> Sweep:
-    """Neighbouring threads take neighbouring chunks of a line, each in runs of `width`."""
-    chunks, runs = along.length // chunk, chunk // width
-    across = math.gcd(chunks, writer.threads)
-    down = math.gcd(writer.threads // across, lines.length)
+    """Neighbouring threads take neighbouring chunks of a line, each in one or more runs."""
+    chunks, runs = along.length // chunk, chunk // run.width
+    across = math.gcd(chunks, team.size)
+    down = math.gcd(team.size // across, lines.length)
     per_line = chunks // across * runs
     step = Var("i", lines.length // down * per_line)
-    thread, takes_part = writer.thread, ""
-    line = thread // across
-    if down * across < writer.threads:
-        line, takes_part = line % down, f"{writer.known[thread]} < {down * across}"
+    line, takes_part = team.member // across, ""
+    if down * across < team.size:
+        line, takes_part = line % down, f"{writer.index(team.member)} < {down * across}"
     in_line = step % per_line
-    places = {
-        lines: line + step // per_line * down,
-        along: (thread % across + in_line // runs * across) * chunk + in_line % runs * width,
-    }
-    return Sweep(writer, step, places, Run(along.var, width), clamps, takes_part)
+    first = (team.member % across + in_line // runs * across) * chunk
+    places = {lines: line + step // per_line * down, along: first + in_line % runs * run.width}
+    return Sweep(writer, step, places, run, clamps, takes_part)

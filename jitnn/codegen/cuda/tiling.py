@@ -10,9 +10,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from jitnn.codegen.cuda.epilogue import results_bytes
-from jitnn.codegen.cuda.operands import tile_aligned, tile_bytes
+from jitnn.codegen.cuda.operands import tile_bytes
 from jitnn.codegen.cuda.ranges import power_of_two
-from jitnn.ir.dtypes import F32, DType
+from jitnn.codegen.cuda.writer import WARP, shared_aligned
+from jitnn.ir.dtypes import F32, HALVES, DType
 from jitnn.ir.target import GpuTarget
 
 _L2_BYTES_PER_CYCLE = 40
@@ -52,10 +53,12 @@ class Tiling(NamedTuple):
     stages: int = 2
     parts: int = 1
     """The blocks that share a tile's depth."""
+    in_groups: bool = False
+    """Whether warpgroups multiply, with wgmma, rather than single warps."""
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps[0] * self.warps[1] * self.warps[2]
+        return WARP * self.warps[0] * self.warps[1] * self.warps[2]
 
     @property
     def warp_shape(self) -> tuple[int, int, int]:
@@ -66,7 +69,7 @@ class Tiling(NamedTuple):
         )
 
 
-_SHAPES = (
+SHAPES = (
     Tiling(128, 128, (2, 2, 1)),
     Tiling(128, 64, (2, 2, 1)),
     Tiling(128, 64, (4, 2, 1)),
@@ -89,6 +92,16 @@ _SHAPES = (
     Tiling(16, 16, (1, 1, 4)),
 )
 
+_GROUP_SHAPES = tuple(
+    Tiling(rows, columns, (rows // 16, 1, 1), in_groups=True)
+    for rows in (128, 64)
+    for columns in (128, 64, 32)
+)
+
+
+def uses_wgmma(dtype: DType, target: GpuTarget) -> bool:
+    return dtype in HALVES and bool(target.features & {"wgmma", "tma"})
+
 
 def shared_budget(target: GpuTarget) -> int:
     """Where memory is plentiful, a block leaves half of it for another."""
@@ -104,17 +117,16 @@ def candidates(problem: Problem, target: GpuTarget) -> Iterator[Tiling]:
     """Tilings that fit the registers and the shared memory."""
     item = problem.dtype.itemsize
     # Full float32 keeps three sets of sums, and a computing loader needs registers of its own.
-    most_sums = (
-        32 if problem.dtype == F32 and not problem.tf32 else 128 if all(problem.copied) else 64
-    )
-    for shape in _SHAPES:
+    is_split = problem.dtype == F32 and not problem.tf32
+    most_sums = 32 if is_split else 128 if all(problem.copied) else 64
+    for shape in SHAPES + _GROUP_SHAPES * uses_wgmma(problem.dtype, target):
         rows, columns, _ = shape.warp_shape
         slices = shape.warps[2]
         line = min(128 if slices == 1 else 256, power_of_two(problem.depth * item))
         shape = shape._replace(depth=max(line, slices * INSTRUCTION_BYTES) // item)
         room = shared_budget(target) // _stage_bytes(problem, shape)
         fits = room >= 2 and results_bytes(shape.rows, shape.columns, slices) <= target.shared_bytes
-        if not fits or rows * columns > 32 * most_sums:
+        if not fits or rows * columns > WARP * most_sums // (2 if shape.in_groups else 1):
             continue
         tiles, steps = _tiles(problem, shape), -(-problem.depth // shape.depth)
         # A block that has its multiprocessor to itself needs a deep pipeline to hide the latency.
@@ -130,7 +142,7 @@ def candidates(problem: Problem, target: GpuTarget) -> Iterator[Tiling]:
 def _stage_bytes(problem: Problem, tiling: Tiling) -> int:
     sides = zip((tiling.rows, tiling.columns), problem.along_rows, strict=True)
     return sum(
-        tile_aligned(tile_bytes(x, tiling.depth, problem.dtype, along)) for x, along in sides
+        shared_aligned(tile_bytes(x, tiling.depth, problem.dtype, along)) for x, along in sides
     )
 
 
@@ -147,8 +159,11 @@ def _cycles(problem: Problem, tiling: Tiling, target: GpuTarget) -> float:
         x * (1 if copied else _REGISTER_LOADER_PENALTY)
         for x, copied in zip(loaded, problem.copied, strict=True)
     )
-    read_by_warps = tiling.rows * tiling.warps[1] + tiling.columns * tiling.warps[0]
-    slowdown = 1 if problem.dtype != F32 else 2 if problem.tf32 else 6
+    readers = tiling.warps[0] // (4 if tiling.in_groups else 1)
+    read_by_warps = tiling.rows * tiling.warps[1] + tiling.columns * readers
+    slowdown = (
+        (2 if problem.tf32 else 6) if problem.dtype == F32 else 0.6 if tiling.in_groups else 1
+    )
     points = tiling.rows * tiling.columns
     *others, slowest = sorted(
         (

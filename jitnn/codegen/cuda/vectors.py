@@ -214,8 +214,10 @@ class VectorPrinter(ScalarPrinter):
         self.line(f"{result} = {apply(term.function, term.dtype, Text(result), value).code};")
 
     @contextmanager
-    def loop(self, var: Var, start: str = "0", step: str = "1") -> Iterator[None]:
-        name, extent = self.fresh(var.name), self.index(var.extent)
+    def loop(
+        self, var: Var, start: str = "0", step: str = "1", end: str | None = None
+    ) -> Iterator[None]:
+        name, extent = self.fresh(var.name), end or self.index(var.extent)
         advance = f"++{name}" if step == "1" else f"{name} += {step}"
         with self.block(f"for ({self.index_type} {name} = {start}; {name} < {extent}; {advance})"):
             self.bind(var, name)

@@ -3,41 +3,54 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.vectors import VectorPrinter
 from jitnn.ir import sizes
-from jitnn.ir.index import Size, Var, unflatten
-from jitnn.ir.kernel import Kernel, Program
+from jitnn.ir.index import Index, Size, Var
+from jitnn.ir.kernel import Kernel, Program, TiledView
 from jitnn.ir.scalar import Reduce
 from jitnn.ir.target import GpuTarget
 
 WARP = 32
+_SHARED_ALIGNMENT = 1024
+"""What a swizzled tile needs."""
+
+
+def shared_aligned(size: int) -> int:
+    return -(-size // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
 
 
 class Writer(VectorPrinter):
     """Collects the body of one kernel. Buffers, sizes and `thread` are declared at the start."""
 
-    def __init__(self, kernel: Kernel, target: GpuTarget, threads: int) -> None:
+    def __init__(
+        self, kernel: Kernel, target: GpuTarget, threads: int, resident: int | None = None
+    ) -> None:
+        """`resident` blocks must fit a multiprocessor, which limits their registers."""
         is_small = kernel.fits_int32() and all(sizes.at_most(x, 1 << 30) for x in kernel.symbols)
         super().__init__("int" if is_small else "i64")
         self.kernel, self.target, self.threads = kernel, target, threads
         self.thread = Var("thread", threads)
-        self.shared_bytes = 0
+        self.must_wait = self._is_dependent = "dependent_launch" in target.features
+        """Whether the previous kernel may still be running at this point of the text."""
+        self._bounds = f"{threads}, {resident}" if resident else str(threads)
         self._fields: list[str] = []
         self._blocks: Size = 1
+        self._shared_bytes = self._counters = 0
         self._workspace_bytes: Size = 0
-        self._counters = 0
+        self._tensor_maps: list[TiledView] = []
         for buffer in kernel.buffers:
             role, access = ("out", "") if buffer in kernel.written else ("in", "const ")
             name = f"{role}{buffer.position}"
             self.known[buffer] = self._pointer(access + type_name(buffer.dtype), name)
         for symbol in kernel.symbols:
             self._fields.append(f"i64 {symbol};")
-            self.known[symbol] = self.let(self.index_type, str(symbol), f"args->{symbol}")
-        self.define(self.thread, "threadIdx.x")
+            value = f"natural<{self.index_type}>(args->{symbol})"
+            self.known[symbol] = self.let(self.index_type, str(symbol), value)
+        self.define(self.thread, f"thread_of<{threads}>()")
         for term in kernel.terms:
             if isinstance(term, Reduce) and term.function in ("min", "max"):
                 self.keep_rounded(term.body)
@@ -48,37 +61,65 @@ class Writer(VectorPrinter):
         self._pointer("u8", "workspace")
         self._pointer("u32", "counters")
 
-    def use_shared(self, end: int) -> None:
-        self.shared_bytes = max(self.shared_bytes, end)
+    def in_workspace(self, element: str, hint: str, start: str) -> str:
+        """Declare a pointer to a byte of the workspace."""
+        return self.variable("auto", hint, f" = reinterpret_cast<{element}*>(workspace + {start})")
 
-    def define_warps(self, **axes: tuple[int, int]) -> list[str]:
-        """Each warp's position along some axes, given as (warps, length that each takes)."""
-        counts = [count for count, _ in axes.values()]
-        positions = zip(axes.items(), unflatten(self.thread // WARP, counts), strict=True)
-        return [
-            self.let("int", name, self.index(position * length)) if count > 1 else "0"
-            for (name, (count, length)), position in positions
-        ]
+    def add_tensor_map(self, name: str, view: TiledView) -> None:
+        self._tensor_maps.append(view)
+        self._fields.append(f"const TensorMap* {name};")
+        self.line(f"const TensorMap* {name} = args->{name};")
+
+    def use_shared(self, size: int) -> None:
+        """Use so many bytes from the start of shared memory, whatever else lies there."""
+        self._shared_bytes = max(self._shared_bytes, size)
+
+    def allocate_shared(self, size: int) -> int:
+        start = shared_aligned(self._shared_bytes)
+        self._shared_bytes = start + size
+        return start
+
+    def wait_for_inputs(self) -> None:
+        """Before this, a dependent launch touches nothing but its record and its weights."""
+        if self.must_wait:
+            self.line("wait_for_earlier_grid();")
+            self.line("allow_next_grid();")
+        self.must_wait = False
+
+    def define_warps(self, **counts: int) -> list[Index]:
+        """This warp's position in a grid of them, with so many along each named axis."""
+        axes = [Var(name, count) for name, count in counts.items()]
+        warp = Var("warp", self.threads // WARP)
+        self.define(warp, self.index(self.thread // WARP))
+        self.define_each(axes, warp)
+        return [axis if axis.extent != 1 else 0 for axis in axes]
 
     @contextmanager
-    def each_block(self, name: str, count: Size) -> Iterator[Var]:
-        """The loop that deals `count` pieces of work to the blocks."""
-        self._blocks = count
+    def each_block(
+        self, name: str, count: Size, waits: bool = True, most: int | None = None
+    ) -> Iterator[Var]:
+        """The loop that deals `count` pieces of work to the blocks, of which `most` are wanted."""
+        self._blocks = (
+            count if most is None else min(most, count) if isinstance(count, int) else most
+        )
+        if waits:
+            self.wait_for_inputs()
         self.line("")
         with self.loop(piece := Var(name, count), "blockIdx.x", "gridDim.x"):
+            self.line(f"__builtin_assume({self.known[piece]} >= 0);")
             yield piece
 
-    def program(self, name: str, header: str, description: str) -> Program:
-        assert self.shared_bytes <= self.target.shared_bytes, f"{name}: {self.shared_bytes} bytes"
+    def program(self, name: str, headers: Sequence[str], description: str) -> Program:
+        assert self._shared_bytes <= self.target.shared_bytes and not self.must_wait, name
         lines = [
             *textwrap.wrap(description, 100, initial_indent="// ", subsequent_indent="// "),
-            f'#include "{header}"',
+            *(f'#include "{header}"' for header in headers),
             "",
             "struct Args {",
             *(f"  {field}" for field in self._fields),
             "};",
             "",
-            f'extern "C" __global__ void __launch_bounds__({self.threads})',
+            f'extern "C" __global__ void __launch_bounds__({self._bounds})',
             f"{name}(const Args* args) {{",
             textwrap.indent(self.text(), "  ") + "}\n",
         ]
@@ -88,9 +129,11 @@ class Writer(VectorPrinter):
             tuple(self.kernel.symbols),
             self._blocks,
             self.threads,
-            self.shared_bytes,
+            self._shared_bytes,
             self._workspace_bytes,
             self._counters,
+            dependent=self._is_dependent,
+            tensor_maps=tuple(self._tensor_maps),
         )
 
     def _pointer(self, element: str, name: str) -> str:

@@ -1,0 +1,96 @@
+"""The main loop of matrix and attention kernels: one step is multiplied while later ones load."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from jitnn.codegen.cuda.operands import Operand
+from jitnn.codegen.cuda.sweeps import Axis
+from jitnn.codegen.cuda.writer import Writer
+from jitnn.ir.index import Var, never_negative
+from jitnn.ir.scalar import Scalar
+
+
+class Pipeline:
+    def __init__(self, writer: Writer, step: Var, stages: int, in_groups: bool) -> None:
+        """`in_groups` says that warpgroups read the tiles, with wgmma."""
+        self.writer, self.step, self.in_groups = writer, step, in_groups
+        self.accumulator = "GroupSums" if in_groups else "Sums"
+        self.headers = ["warpgroups.cuh"] if in_groups else []
+        self.stages = min(step.extent, stages) if isinstance(step.extent, int) else stages
+        self._fits_at_once = never_negative(self.stages - step.extent)
+        self._ahead = self.stages if self._fits_at_once else self.stages - 1
+        self._operands: list[Operand] = []
+        self._constants: list[Operand] = []
+        self._count: str | None = None
+
+    def add(
+        self, name: str, value: Scalar, rows: Axis, depth: Axis, is_constant: bool = False
+    ) -> None:
+        operand = Operand(self.writer, name, value, rows, depth, self.stages)
+        self._operands.append(operand)
+        if is_constant and operand.is_copied:
+            self._constants.append(operand)
+
+    def shorten(self, count: str) -> None:
+        """Take only the first `count` steps, which may be none."""
+        self._count = count
+
+    def start(self) -> None:
+        """Send for the first tiles. A dependent launch does so for weights before it waits."""
+        writer = self.writer
+        can_prefetch = writer.must_wait and not any(x.gathers for x in self._operands)
+        early = self._constants if can_prefetch else []
+        if not early:
+            writer.wait_for_inputs()
+        for operand in self._operands:
+            operand.define_loader(self.step)
+        writer.line("")
+        if early:
+            self._fill_first_stages(early, commits=False)
+            writer.wait_for_inputs()
+        self._fill_first_stages([x for x in self._operands if x not in early], commits=True)
+
+    @contextmanager
+    def loop(self) -> Iterator[str]:
+        """Gives the stage that holds this step's tiles."""
+        writer, count = self.writer, self._count or self.writer.index(self.step.extent)
+        writer.line("#pragma unroll 1")
+        with writer.loop(self.step, end=count):
+            now = writer.known[self.step]
+            writer.line(f"cp_async_wait<{self._ahead - 1}>();")
+            if self.in_groups:
+                writer.line("fence_proxy_async();")
+            writer.line("__syncthreads();")
+            later = writer.let(writer.index_type, "later", f"{now} + {self._ahead}")
+            refilled = [] if self._fits_at_once else self._operands
+            arguments, is_needed = f"{later}, {later} % {self.stages}", f"{later} < {count}"
+            self._write_if(is_needed, [f"fetch_{x.name}({arguments});" for x in refilled])
+            writer.line("cp_async_commit();")
+            yield (
+                now if self._fits_at_once else writer.let("int", "stage", f"{now} % {self.stages}")
+            )
+            self._write_if(
+                is_needed, [f"deposit_{x.name}({arguments});" for x in refilled if x.is_staged]
+            )
+        if self._count:
+            writer.line("cp_async_wait<0>();")
+
+    def _fill_first_stages(self, operands: Sequence[Operand], commits: bool) -> None:
+        writer = self.writer
+        calls = [f"fetch_{x.name}(stage, stage);" for x in operands]
+        calls += [f"deposit_{x.name}(stage, stage);" for x in operands if x.is_staged]
+        is_certain = not self._count and never_negative(self.step.extent - self._ahead)
+        is_needed = "" if is_certain else f"stage < {self._count or writer.index(self.step.extent)}"
+        with writer.unrolled(
+            "stage", self._ahead, None if all(x.is_copied for x in operands) else 1
+        ):
+            self._write_if(is_needed, calls)
+            if commits:
+                writer.line("cp_async_commit();")
+
+    def _write_if(self, condition: str, lines: Sequence[str]) -> None:
+        with self.writer.only_if(condition if lines else ""):
+            for line in lines:
+                self.writer.line(line)

@@ -1,0 +1,98 @@
+// Tile pieces for sm_90a: sums that four warps compute together, and a ring of stages for TMA.
+#pragma once
+
+#include "tiles.cuh"
+#include "wgmma.cuh"
+
+// A swizzled tile from (row, depth) on, as wgmma takes it.
+template <class Tile>
+INLINE u64 descriptor(Tile tile, u32 row, u32 depth) {
+  static_assert(Tile::SWIZZLE > 1, "wgmma cannot read a padded tile");
+  const u32 leading = Tile::TRANSPOSED ? Tile::PANEL : 16;
+  const u32 deeper = Tile{0}.within(0, depth, 0, 0) / 16;  // A constant, so one addition.
+  return wgmma_descriptor<Tile::PITCH>(tile.within(row, 0, 0, 0), 8 * Tile::PITCH, leading) + deeper;
+}
+
+// As `Sums`, for 16-bit operands. A warp's rows are 16 of every 64 that its warpgroup takes.
+template <Math MATH, int ROWS, int COLUMNS>
+struct GroupSums {
+  static constexpr int M = ROWS / 16, N = COLUMNS / 8;
+  static constexpr Mma KIND = MATH == Math::F16 ? Mma::F16 : Mma::BF16;
+
+  float values[M][N][4] = {};
+
+  METHOD float& operator[](int x) { return values[x / (4 * N)][x / 4 % N][x % 4]; }
+
+  // Starts adding a product. Until `wait`, the tiles must stay as they are.
+  template <int DEPTH, class Left, class Right>
+  METHOD void start(Left left, u32 row, Right right, u32 column) {
+    wgmma_fence(values);
+    UNROLLED for (int k = 0; k < DEPTH; k += Left::STEP)
+      UNROLLED for (int i = 0; i < M; ++i)
+        wgmma<KIND, Right::TRANSPOSED, Left::TRANSPOSED>(
+            values[i], descriptor(left, (row / 64 + i) * 64, k), descriptor(right, column, k));
+    wgmma_commit();
+  }
+
+  template <int PENDING = 0>
+  METHOD void wait() { wgmma_wait<PENDING>(values); }
+
+  template <int DEPTH, class Left, class Right>
+  METHOD void multiply(Left left, u32 row, Right right, u32 column) {
+    start<DEPTH>(left, row, right, column);
+    wait();
+  }
+
+  template <int STEPS, class Right>
+  METHOD void multiply(u32 (&a)[STEPS][M][4], Right right, u32 column, u32 depth) {
+    wgmma_fence(values, a);
+    UNROLLED for (int k = 0; k < STEPS; ++k)
+      UNROLLED for (int i = 0; i < M; ++i)
+        wgmma<KIND, Right::TRANSPOSED>(values[i], a[k][i],
+                                       descriptor(right, column, depth + k * Right::STEP));
+    wgmma_commit();
+    wgmma_wait<0>(values, a);
+  }
+
+  METHOD void finish() {}
+};
+
+// Hands stages from the thread that loads them to the warps that multiply, and back. Both sides
+// go round it in step, each with its own copy, and carry on from one tile to the next.
+template <int STAGES>
+struct Ring {
+  u32 barriers, stage = 0, lap = 0;
+
+  // The whole block calls it. It takes 16 bytes for each stage.
+  static METHOD Ring at_byte(u32 offset, u32 consumer_warps) {
+    const Ring ring = {shared_address(shared_memory()) + offset};
+    if (threadIdx.x == 0) {
+      UNROLLED for (int s = 0; s < STAGES; ++s)
+        mbarrier_init(ring.full(s), 1), mbarrier_init(ring.empty(s), consumer_warps);
+      fence_proxy_async();
+    }
+    __syncthreads();
+    return ring;
+  }
+
+  METHOD u32 full(u32 s) const { return barriers + 16 * s; }
+  METHOD u32 empty(u32 s) const { return full(s) + 8; }
+
+  METHOD void advance() {
+    const bool wraps = stage == STAGES - 1;
+    stage = wraps ? 0 : stage + 1, lap ^= wraps;
+  }
+
+  // Waits until this stage is free, and gives the barrier at which its `bytes` are to land.
+  METHOD u32 claim(u32 bytes) const {
+    mbarrier_wait(empty(stage), lap ^ 1);
+    mbarrier_arrive_expect(full(stage), bytes);
+    return full(stage);
+  }
+
+  METHOD void wait_until_full() const { mbarrier_wait(full(stage), lap); }
+
+  METHOD void release_previous(bool exists = true) const {
+    if (exists && lane() == 0) mbarrier_arrive(empty(stage ? stage - 1 : STAGES - 1));
+  }
+};

@@ -1,0 +1,56 @@
+"""Runs traced functions, and holds the NumPy references that they are compared with."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import jitnn
+from jitnn.ir.dtypes import BF16, F16, F32
+
+TOLERANCES = {F32: 3e-6, F16: 1e-3, BF16: 8e-3, "tf32": 1e-3}
+"""Of the largest error, relative to the largest expected value."""
+
+
+def run(function, *inputs, **options):
+    """The results, and the plan's kernels."""
+    engine = jitnn.compile(function, *inputs, **options)
+    feed = {spec.name: x for spec, x in zip(engine.inputs, inputs, strict=True)}
+    return engine(*inputs), engine.plan(feed).kernels
+
+
+def run_one(function, *inputs, **options):
+    """The results, and the source of the only kernel."""
+    results, (kernel,) = run(function, *inputs, **options)
+    return results, kernel.source
+
+
+def wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def assert_close(actual, expected, kind=None):
+    assert actual.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    tolerance = TOLERANCES[kind or actual.dtype] * scale
+    np.testing.assert_allclose(wide(actual), expected, rtol=0, atol=tolerance)
+
+
+@np.errstate(all="ignore")
+def softmax(x, axis=-1):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def convolution(x, weight, stride, padding):
+    padded = np.pad(wide(x), [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+    windows = sliding_window_view(padded, weight.shape[2:], (2, 3))[:, :, ::stride, ::stride]
+    return np.einsum("ncyxij,ocij->noyx", windows, wide(weight), optimize=True)
+
+
+def attention(q, k, v, bias=0.0):
+    """A query that sees no key gives zeros."""
+    scores = wide(q) @ wide(k).mT / np.sqrt(q.shape[-1]) + bias
+    return np.nan_to_num(softmax(scores)) @ wide(v)
+
+
+def causal_bias(rows, keys):
+    return np.where(np.tri(rows, keys), 0, -np.inf)

@@ -1,0 +1,134 @@
+"""Flash attention: each schedule, head size and kind of mask."""
+
+import numpy as np
+import pytest
+
+import jitnn
+from jitnn import ops
+from jitnn.ir.dtypes import BF16, F16, F32
+from tests.cuda.checks import assert_close, attention, causal_bias, run_one
+
+LOWEST = np.finfo(F32).min
+
+
+@pytest.mark.parametrize(
+    ("heads", "rows", "keys", "depth", "channels", "dtype", "tile"),
+    [
+        (2, 17, 5, 7, 3, F16, 16),
+        (2, 35, 150, 32, 32, F32, 16),
+        (1, 20, 70, 80, 40, BF16, 16),
+        (1, 20, 70, 100, 72, F32, 16),
+        (1, 9, 90, 256, 256, F16, 16),
+        (1, 9, 50, 256, 256, F32, 16),
+        (48, 60, 70, 16, 24, F16, 32),
+        (100, 70, 70, 24, 16, F32, 64),
+        (300, 130, 70, 16, 16, F16, 128),
+    ],
+)
+def test_shapes(gpu_device, randn, heads, rows, keys, depth, channels, dtype, tile):
+    shapes = (rows, depth), (keys, depth), (keys, channels)
+    q, k, v = (randn(heads, *shape, dtype=dtype) for shape in shapes)
+
+    actual, source = run_one(ops.attention, q, k, v, device=gpu_device)
+
+    assert gpu_device == "cuda" or f"tiles of {tile} queries" in source
+    assert_close(actual, attention(q, k, v))
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_transposed_operands_and_result(gpu_device, randn, dtype):
+    q, k, v = (randn(2, 32, length, dtype=dtype) for length in (24, 72, 72))
+
+    def transposed(q, k, v):
+        return ops.attention(q.mT, k.mT, v.mT).mT
+
+    actual, _ = run_one(transposed, q, k, v, device=gpu_device)
+
+    assert_close(actual, attention(q.mT, k.mT, v.mT).mT)
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_special_scores(gpu_device, randn, dtype, rows):
+    q, k, v = (randn(6, length, 16, dtype=dtype) for length in (rows, 700, 700))
+    bias = randn(6, rows, 700)
+    bias[0] = LOWEST  # An average of the values.
+    bias[1] = -np.inf
+    bias[2, :, :690] = -np.inf
+    bias[3, :, 1:] = LOWEST
+    bias[4, 0, 300], bias[5, 1, 699] = np.inf, np.nan
+
+    actual, source = run_one(ops.attention, q, k, v, bias, device=gpu_device)
+
+    assert ("join_keys" in source) == (rows == 2)
+    assert_close(actual, attention(q, k, v, bias))
+
+
+def test_without_a_mask_a_nan_stays_in_its_row(gpu_device, randn):
+    q, k, v = (randn(20, 16) for _ in range(3))
+    q[7, 2] = np.nan
+
+    actual, _ = run_one(ops.attention, q, k, v, device=gpu_device)
+
+    assert np.isnan(actual[7]).all()
+    assert_close(np.delete(actual, 7, 0), np.delete(attention(q, k, v), 7, 0))
+
+
+def test_huge_scores_stay_finite(gpu_device, randn):
+    q, k, v = randn(20, 24) * np.float32(1e15), randn(40, 24) * np.float32(1e15), randn(40, 8)
+
+    actual, _ = run_one(ops.attention, q, k, v, device=gpu_device)
+
+    assert_close(actual, attention(q, k, v))
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(300, 300), (40, 500), (300, 130)])
+def test_a_causal_mask_skips_the_tiles_that_it_hides(gpu_device, randn, rows, keys):
+    q, k, v = (randn(2, length, 32, dtype=F16) for length in (rows, keys, keys))
+
+    def causal(q, k, v):
+        return ops.attention(q, k, v, causal=True)
+
+    shapes = {"q": [2, "rows", 32], "k": [2, "keys", 32], "v": [2, "keys", 32]}
+    actual, source = run_one(causal, q, k, v, device=gpu_device, shapes=shapes)
+
+    assert "visible_tiles" in source
+    assert_close(actual, attention(q, k, v, causal_bias(rows, keys)))
+
+
+@pytest.mark.parametrize(
+    ("is_seen", "skips"),
+    [
+        (lambda row, key: key < row - 150, True),
+        (lambda row, key: ~(key > row + 128), True),
+        (lambda row, key: (key <= row) & (row - key < 20), True),
+        (lambda row, key: (key <= row) | (key > 380), False),
+        (lambda row, key: key >= row, False),
+    ],
+)
+def test_only_hidden_tiles_are_skipped(gpu_device, randn, is_seen, skips):
+    q, k, v = (randn(length, 16, dtype=F16) for length in (290, 400, 400))
+
+    def masked(q, k, v):
+        return ops.attention(
+            q, k, v, is_seen(ops.arange(q.shape[0])[:, None], ops.arange(k.shape[0]))
+        )
+
+    shapes = {"q": ["rows", 16], "k": ["keys", 16], "v": ["keys", 16]}
+    actual, source = run_one(masked, q, k, v, device=gpu_device, shapes=shapes)
+
+    bias = np.where(is_seen(np.arange(290)[:, None], np.arange(400)), 0, -np.inf)
+    assert ("visible_tiles" in source) == skips
+    assert_close(actual, attention(q, k, v, bias))
+
+
+def test_decoding_compiles_once_for_any_length(gpu_device, randn):
+    q, cache = randn(4, 1, 64, dtype=F16), randn(4, 9, 64, dtype=F16)
+    options = {"shapes": {"keys": [4, "past", 64], "values": [4, "past", 64]}, "cache": False}
+    engine = jitnn.compile(ops.attention, q, cache, cache, device=gpu_device, **options)
+
+    for past in (2, 128, 257, 600, 3001, 129):
+        k, v = randn(4, past, 64, dtype=F16), randn(4, past, 64, dtype=F16)
+        assert_close(engine(q, k, v), attention(q, k, v))
+
+    assert engine.stats.kernels_compiled == 1
