@@ -47,7 +47,7 @@ def fenced(array):
 
 class Compiled:
     def __init__(self, kernel, variant="host", symbols=(), threads=2):
-        self.device = device_for(variant, threads)
+        self.kernel, self.device = kernel, device_for(variant, threads)
         with SizeScope(symbols).active() as self.scope:
             self.program = generator_for(variant, threads).generate(kernel, "kernel")
         binary = self.device.compiler.compile(self.program.source)

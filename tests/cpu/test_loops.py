@@ -39,7 +39,7 @@ def test_broadcast_transposed_and_reversed_loads(variant, dtype):
             (i, j), (*stores, Tensor(4, columns, rows, dtype=dtype).store(plain(i, j), j, i))
         )
 
-    for sizes, launch in at_sizes(build, [(1, 1), (19, 3), (35, 77)], variant):
+    for sizes, launch in at_sizes(build, [(1, 1), (19, 3), (135, 277)], variant):
         a, b = ((randn(*shape) * 3).astype(dtype) for shape in (sizes, sizes[::-1]))
         *_, chosen, reversed_, transposed = launch(a, b, *map(np.zeros_like, (a, a, b)))
         np.testing.assert_array_equal(chosen, np.where(np.tri(*sizes), a[:, :1], b.T))
@@ -63,6 +63,42 @@ def test_padded_loads_and_floor_division(variant):
         expected = np.pad(x, (9, 11)) + np.pad(x.repeat(2), (7, 20))[: n + 20]
         np.testing.assert_array_equal(padded, expected)
         np.testing.assert_array_equal(quotient, (i - 11) // 3 + (5 - i) % n * 10**10)
+
+
+@every_variant
+@pytest.mark.parametrize("axis", [0, 1])
+def test_concatenation(variant, axis):
+    def build(other, *lengths):
+        along, across = variables(i=sum(lengths), j=other)
+        order = slice(None, None, -1 if axis else 1)
+        value, stop = None, along.extent
+        for position, length in reversed(list(enumerate(lengths))):
+            inside = [along - (stop - length), stop - 1 - along]
+            part = Tensor(position, *(length, other)[order])(
+                *(inside[0], across)[order], when=inside
+            )
+            value = part if value is None else select(holds(inside[1:]), part, value)
+            stop -= length
+        axes = (along, across)[order]
+        return MapKernel(axes, (Tensor(3, *[a.extent for a in axes]).store(value, *axes),))
+
+    for sizes, launch in at_sizes(build, [(2, 1, 1, 1), (11, 16, 37, 8)], variant):
+        parts = [
+            randn(length, sizes[0], seed=n).swapaxes(0, axis) for n, length in enumerate(sizes[1:])
+        ]
+        expected = np.concatenate(parts, axis)
+        np.testing.assert_array_equal(launch(*parts, unset(*expected.shape))[3], expected)
+
+
+@every_variant
+def test_nearest_resize(variant):
+    def build(old, new):
+        i = Var("i", new)
+        return MapKernel((i,), (Tensor(1, new).store(Tensor(0, old)(i * old // new), i),))
+
+    for (old, new), launch in at_sizes(build, [(3, 50), (41, 100), (100, 91), (500, 33)], variant):
+        x = randn(old)
+        np.testing.assert_array_equal(launch(x, unset(new))[1], x[np.arange(new) * old // new])
 
 
 @every_variant

@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jitnn.ir.dtypes import BF16, F16, F32, F64
+from jitnn.codegen.cpu import winograd
+from jitnn.codegen.cpu.convolution import window_3x3
+from jitnn.ir.dtypes import BF16, F16, F32, F64, I16, I32
 from jitnn.ir.index import Symbol
+from jitnn.ir.kernel import MatmulKernel
+from jitnn.ir.scalar import Hole, cast
 from tests.cpu.harness import VARIANTS, Compiled, assert_close, generator_for, randn, run, unset
-from tests.cpu.kernels import Tensor, attention, matmul, pack, patches
+from tests.cpu.kernels import Tensor, attention, matmul, pack, patches, variables
 
 
 def check_product(compiled, left, right, expected, symbols=(), tolerance=2e-6):
@@ -26,6 +30,7 @@ def check_product(compiled, left, right, expected, symbols=(), tolerance=2e-6):
     [
         (1, 1, 1, 1, F32),
         (1, 1, 200, 900, F32),
+        (2, 50, 3, 301, F16),
         (2, 7, 5, 3, F32),
         (1, 157, 70, 45, F32),
         (1, 70, 1101, 1571, F32),
@@ -43,15 +48,45 @@ def test_packed_weights(variant, batches, rows, columns, depth, dtype):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("flip_left", [False, True])
 @pytest.mark.parametrize("flip_right", [False, True])
-def test_one_kernel_serves_every_size(variant, flip_left, flip_right):
+def test_dynamic_sizes(variant, flip_left, flip_right):
     b, m, n, k = map(Symbol, range(4))
     left = (lambda i, j, p: Tensor(0, b, k, m)(i, p, j)) if flip_left else Tensor(0, b, m, k)
     right = (lambda i, p, j: Tensor(1, b, n, k)(i, j, p)) if flip_right else Tensor(1, b, k, n)
-    compiled = Compiled(matmul(b, m, n, k, left, right, False), variant, (2, 30, 30, 30))
-    for sizes in [(1, 1, 1, 1), (3, 5, 17, 9), (1, 64, 64, 64), (2, 151, 35, 803), (1, 9, 600, 2)]:
+    kernel = matmul(b, m, n, k, left, right, False)
+    plans = [Compiled(kernel, variant, (2, rows, 30, 30)) for rows in (30, 1)]
+    for sizes in [
+        (1, 1, 1, 1),
+        (3, 5, 17, 9),
+        (1, 64, 64, 64),
+        (2, 151, 35, 803),
+        (1, 9, 600, 2),
+        (2, 3, 4200, 21),
+        (1, 4, 9, 5000),
+    ]:
         x, w = randn(sizes[0], sizes[1], sizes[3]), randn(sizes[0], sizes[3], sizes[2], seed=1)
         operands = x.mT if flip_left else x, w.mT if flip_right else w
+        compiled = next(plan for plan in plans if plan.serves(sizes))
         check_product(compiled, *operands, x.astype(F64) @ w, sizes)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 70, 64), (3, 2, 1), (47, 35, 1027)])
+def test_quantised_weights(variant, rows, columns, depth):
+    w = (randn(1, depth, columns) * 50).astype(np.int8)
+    packed, weight = pack(w, generator_for(variant))
+    x = randn(1, rows, depth)
+    kernel = matmul(
+        1, rows, columns, depth, Tensor(0, *x.shape), lambda *i: cast(weight(*i), F32) * 0.5, False
+    )
+    check_product(Compiled(kernel, variant), x, packed, x.astype(F64) @ w * 0.5)
+
+    x = (x * 100).astype(np.int64).astype(np.uint8)
+    b, m, n, k = variables(b=1, m=rows, n=columns, k=depth)
+    left, right = cast(Tensor(0, *x.shape, dtype=x.dtype)(b, m, k), I16), cast(weight(b, k, n), I16)
+    stores = (Tensor(2, rows, columns, dtype=I32).store(Hole("acc", I32), m, n),)
+    kernel = MatmulKernel(b, m, n, k, left - 200, right - 3, stores, depth, False, False)
+    *_, result = run(kernel, x, packed, unset(1, rows, columns, dtype=I32), variant=variant)
+    np.testing.assert_array_equal(result, (x.astype(I32) - 200) @ (w.astype(I32) - 3))
 
 
 def test_results_do_not_depend_on_the_threads():
@@ -82,6 +117,7 @@ def convolve(x, w, size, step, pad):
         ((3, 7, 7, 24), 17, 1, 2, 0, True),
         ((2, 13, 10, 40), 35, 3, 1, 1, True),
         ((1, 30, 31, 150), 70, 3, 1, 0, True),
+        ((1, 9, 9, 5), 2, 3, 1, 1, True),
         ((1, 12, 12, 32), 32, 3, 1, 1, False),
     ],
 )
@@ -92,6 +128,17 @@ def test_convolution(variant, shape, filters, size, step, pad, channels_last):
     kernel = matmul(1, shape[0] * height * width, filters, w.shape[1], left, right, True, shape[3])
     stored = x if channels_last else x.transpose(0, 3, 1, 2)
     check_product(Compiled(kernel, variant), stored, packed, convolve(x, w, size, step, pad))
+
+
+@np.errstate(invalid="ignore")
+def test_winograd_keeps_infinities_and_nans_in_place():
+    x, w = randn(1, 9, 10, 16), randn(1, 144, 16)
+    x[0, 2, 3, 5], x[0, 8, 9, 0] = np.inf, np.nan
+    packed, right = pack(w, generator_for())
+    compiled = Compiled(matmul(1, 90, 16, 144, patches(*x.shape, 3, 1, 1)[0], right, True, 16))
+    window = window_3x3(compiled.kernel)
+    assert window and winograd.pays(compiled.kernel, window)
+    check_product(compiled, x, packed, convolve(x, w, 3, 1, 1))
 
 
 @np.errstate(invalid="ignore")
@@ -113,9 +160,10 @@ def attention_inputs(batches, rows, keys, depth, channels, dtype=F32):
 )
 def test_attention_at_every_length(variant, depth, channels, dtype):
     kernel = attention(*map(Symbol, range(3)), depth, channels, dtype)
-    compiled = Compiled(kernel, variant, (2, 20, 20))
-    for sizes in [(1, 1, 1), (3, 1, 300), (2, 17, 9), (1, 401, 531), (5, 16, 16)]:
+    plans = [Compiled(kernel, variant, (2, rows, 20)) for rows in (20, 1)]
+    for sizes in [(1, 1, 1), (3, 2, 300), (2, 17, 9), (1, 401, 531), (5, 16, 16)]:
         inputs = attention_inputs(*sizes, depth, channels, dtype)
+        compiled = next(plan for plan in plans if plan.serves(sizes))
         *_, result = compiled(*inputs, unset(*sizes[:2], channels), symbols=sizes)
         assert_close(result, attend(*inputs), 4e-6)
 

@@ -10,10 +10,10 @@ from jitnn.codegen.cpu.transcendental import VECTORISED
 from jitnn.ir.functions import FUNCTIONS
 from jitnn.ir.index import (
     Expr,
-    FloorDiv,
     Index,
     Size,
     Var,
+    bounds,
     ceil_div,
     product,
     stride,
@@ -21,7 +21,7 @@ from jitnn.ir.index import (
 )
 from jitnn.ir.kernel import Store
 from jitnn.ir.scalar import Call, Load, Reduce
-from jitnn.ir.terms import Term, substitute, walk
+from jitnn.ir.terms import Term, walk
 
 _CHEAP = "neg abs not add sub mul min max and or xor shl shr eq ne lt le floor ceil trunc rint"
 _FUNCTION_COSTS = (
@@ -41,6 +41,13 @@ def run_stride(x: Index, var: Var, alignment: int) -> Index | None:
         return 0
     step = stride(x, var)
     return vector_access(x, var, alignment)[0] if step is None and alignment > 1 else step
+
+
+def narrowest(x: Index) -> str:
+    """The integer type for vectors of x."""
+    limits = bounds(x)
+    small = limits is not None and all(isinstance(v, int) and abs(v) < 1 << 30 for v in limits)
+    return "i32" if small else "i64"
 
 
 def accesses(roots: Iterable[Any]) -> list[Load | Store]:
@@ -82,22 +89,3 @@ def points(axes: Iterable[Var]) -> Size:
 def task_count(work: Size, lanes: int) -> Size:
     """`work` is a `cost` times the number of elements."""
     return ceil_div(work, _TASK_COST * lanes)
-
-
-def _divisions(roots: Any) -> int:
-    return sum(isinstance(term, FloorDiv) for term in walk([roots]))
-
-
-def merge_axes(
-    axes: Sequence[Var], stores: tuple[Store, ...]
-) -> tuple[list[Var], tuple[Store, ...]]:
-    """Join the last axes into one for as long as memory runs straight through them."""
-    axes = list(axes)
-    while len(axes) > 1:
-        outer, inner = axes[-2:]
-        joined = Var(f"{outer.name}.{inner.name}", outer.extent * inner.extent)
-        merged = substitute(stores, {outer: joined // inner.extent, inner: joined % inner.extent})
-        if _divisions(merged) > _divisions(stores):
-            break
-        axes[-2:], stores = [joined], merged
-    return axes, stores

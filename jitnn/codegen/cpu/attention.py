@@ -6,24 +6,27 @@ products, and its scores never leave the first-level cache.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 
 import numpy as np
 
 from jitnn.codegen.cpu.analysis import task_count
-from jitnn.codegen.cpu.builder import Int, Value, ceil_div, least, select
+from jitnn.codegen.cpu.builder import Int, Value, ceil_div, fma, least, select
 from jitnn.codegen.cpu.frame import Frame
-from jitnn.codegen.cpu.memory import read, write
+from jitnn.codegen.cpu.memory import read, read_masked, write
 from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, panel_width
 from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.reduction import across
-from jitnn.codegen.cpu.staging import Span, in_place, stage
+from jitnn.codegen.cpu.staging import Span, in_place, stage, transposed
 from jitnn.codegen.cpu.transcendental import at_least, softmax_weight
 from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Size, Var
 from jitnn.ir.kernel import ACCUMULATOR, AttentionKernel
 
 _BLOCK_ROWS = 32 * ROWS
+_DECODED_KEYS = 8
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -154,3 +157,32 @@ class Attention:
                 if kernel.zero_nan_rows:
                     result = select(total > 0, result, 0)
                 at.given({ACCUMULATOR: result}).store(kernel.stores)
+
+
+class Decoding(Attention):
+    """For a row or two, which would not repay staging: keys and values are read where they lie."""
+
+    def _attend(self, point: Point, rows: Span, keys: Span, queries: Matrix) -> None:
+        kernel, f, lanes = self.kernel, self.f, self.lanes
+        with f.loop(keys.start, keys.stop, lanes) as first, f.loop(0, rows.length) as row:
+            products = [f.constant(0, "float", lanes)] * lanes
+            for at in point.sweep(kernel.depth, lanes, values=products):
+                address = queries.at(row, at.index(kernel.depth)).address
+                mask = f.constant(1, "i1", lanes) if at.mask is None else at.mask
+                query = read_masked(address, "float", mask, True)
+                for n in range(lanes):
+                    key = at.at({keys.var: least(first + n, keys.stop - 1)}).operand(kernel.keys)
+                    products[n] = select(mask, fma(query, key, products[n]), products[n])
+            scores = functools.reduce(operator.add, transposed(products))
+            write(self.scores.at(row, first - keys.start).address, scores)
+        self._softmax(point, rows.start, f.constant(0), rows.length, keys)
+        width = self.mixer.width
+        with f.loop(0, keys.length, _DECODED_KEYS) as first, f.loop(0, rows.length) as row:
+            for at in point.sweep(kernel.channel, width):
+                address = self.results.at(row, at.index(kernel.channel)).address
+                total = [f.constant(0, "float", width)]
+                with f.loop(first, least(first + _DECODED_KEYS, keys.length), 1, total) as position:
+                    value = at.at({keys.var: keys.start + position}).operand(kernel.values)
+                    total[0] = fma(read(self.scores.at(row, position).address), value, total[0])
+                earlier = select(first + keys.start > 0, read(address, "float", width), 0)
+                write(address, total[0] + earlier)

@@ -6,9 +6,11 @@ once. That is all the optimisation the kernels need, so no LLVM pass runs before
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -88,10 +90,11 @@ class Value:
         text = f"shufflevector {self}, {other}, {order}"
         return pure(self.element, len(picks), text, self, other)
 
-    def lane(self, position: int) -> Value:
+    def lane(self, position: Int) -> Value:
         if self.lanes == 1:
             return self
-        return pure(self.element, 1, f"extractelement {self}, i32 {position}", self)
+        position = self.function.lift(position)
+        return pure(self.element, 1, f"extractelement {self}, {position}", self, position)
 
     def part(self, start: int, lanes: int) -> Value:
         if lanes == self.lanes:
@@ -228,6 +231,19 @@ def alike(*operands: Operand) -> list[Value]:
     values = [x for x in operands if isinstance(x, Value)]
     lanes = max(value.lanes for value in values)
     return [(x if isinstance(x, Value) else values[0].like(x)).spread(lanes) for x in operands]
+
+
+def hoisting_order(x: Int) -> tuple[int, int]:
+    """Combining in this order leaves the least work to inner loops and to vectors."""
+    return (0, 0) if isinstance(x, int) else (x.lanes, x.scope.depth + 1)
+
+
+def all_of(tests: Iterable[Value]) -> Value:
+    return functools.reduce(operator.and_, sorted(tests, key=hoisting_order))
+
+
+def any_lane(mask: Value) -> Value:
+    return mask if mask.lanes == 1 else call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", 1, mask)
 
 
 def join_lanes(scalars: Sequence[Value], lanes: int) -> Value:

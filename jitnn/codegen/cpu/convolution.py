@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jitnn.codegen.cpu.rewrites import changed
 from jitnn.ir.index import FloorDiv, Size, Var, exact_quotient, stride, unflatten
 from jitnn.ir.kernel import MatmulKernel, Store
 from jitnn.ir.scalar import Load, Scalar
 from jitnn.ir.terms import Term, substitute, walk
-
-
-def _changed(kernel: MatmulKernel, **changes: Any) -> MatmulKernel:
-    return MatmulKernel(*[changes.get(f.name, getattr(kernel, f.name)) for f in fields(kernel)])
 
 
 def _divisors(operand: Scalar, var: Var) -> list[Size]:
@@ -46,12 +42,12 @@ def with_long_runs(kernel: MatmulKernel, lanes: int) -> MatmulKernel:
     if not isinstance(line, int) or line % channels or depth.extent % line:
         return kernel
     if split_depth(kernel, line):
-        return _changed(kernel, channels=line)
+        return changed(kernel, channels=line)
     y, x, channel = Var("y", depth.extent // line), Var("x", line // channels), Var("c", channels)
     operands = substitute((kernel.left, kernel.right), {depth: y * line + x * channels + channel})
     order = unflatten(depth, [channels, y.extent, x.extent])
     left, right = substitute(operands, dict(zip((channel, y, x), order, strict=True)))
-    planar = _changed(kernel, left=left, right=right, channels=x.extent, packed=False)
+    planar = changed(kernel, left=left, right=right, channels=x.extent, packed=False)
     return planar if split_depth(planar, x.extent) else kernel
 
 

@@ -6,18 +6,20 @@ the second-level cache while panels pass it, and each panel is fetched during th
 
 from __future__ import annotations
 
-from jitnn.codegen.cpu.analysis import is_costly, task_count
+from collections.abc import Iterator
+
+from jitnn.codegen.cpu.analysis import accesses, is_costly, run_stride, task_count
 from jitnn.codegen.cpu.arithmetic import element_of
 from jitnn.codegen.cpu.builder import Int, Value, ceil_div, least, most, select
 from jitnn.codegen.cpu.convolution import split_depth
 from jitnn.codegen.cpu.frame import Frame
-from jitnn.codegen.cpu.memory import read, write
+from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, write
 from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, Prefetch, panel_width
 from jitnn.codegen.cpu.point import Point, evaluate
-from jitnn.codegen.cpu.staging import Span, in_place, row_stride, stage
+from jitnn.codegen.cpu.staging import Span, in_place, stage
 from jitnn.ir import index
 from jitnn.ir.dtypes import F32
-from jitnn.ir.index import Size, Var
+from jitnn.ir.index import Lookup, Size, Var, stride
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel
 from jitnn.ir.scalar import Load, Scalar
 from jitnn.ir.terms import walk
@@ -25,7 +27,7 @@ from jitnn.ir.terms import walk
 _DEPTH_BLOCK = 768
 _LEFT_FLOATS = 48 << 10
 _SUM_FLOATS = 32 << 10
-_MAX_TILES = 24
+_MAX_TILES = 32
 
 
 def _round_up(x: int, multiple: int) -> int:
@@ -41,93 +43,137 @@ def packed_address(point: Point, kernel: MatmulKernel, panel: Int, k: Int) -> Va
 
 
 class Matmul:
-    def __init__(self, frame: Frame, kernel: MatmulKernel) -> None:
+    staged_depth = 256
+    """A panel that has to be staged should serve more rows, so it is shorter."""
+
+    def __init__(self, frame: Frame, kernel: MatmulKernel, pairs: bool = False) -> None:
         self.frame, self.kernel, self.f = frame, kernel, frame.function
         self.origin = Point(frame)
         self.lanes = frame.machine.lanes
         self.width = panel_width(frame.machine, kernel.column.extent)
         dtype = kernel.right.dtype if kernel.packed else F32
-        self.micro = Microkernel(frame.machine, self.width, kernel.row.extent, dtype)
+        self.micro = Microkernel(frame.machine, self.width, kernel.row.extent, dtype, pairs=pairs)
         self.rows, self.columns, self.depth = (
             self.origin.index(var.extent) for var in (kernel.row, kernel.column, kernel.depth)
         )
-        self.depth_block = _DEPTH_BLOCK
+        self.depth_block = _DEPTH_BLOCK if kernel.packed else self.staged_depth
         if isinstance(self.depth, int):
-            blocks = -(-self.depth // _DEPTH_BLOCK)
+            blocks = -(-self.depth // self.depth_block)
             self.depth_block = _round_up(-(-self.depth // blocks), 16)
         self.one_pass = isinstance(self.depth, int) and self.depth <= self.depth_block
         self.tiles = min(_LEFT_FLOATS // (ROWS * self.depth_block), _MAX_TILES)
-        self.panels = ceil_div(self.columns, self.width)
-        self.stages_left = row_stride(kernel.left, kernel.row, kernel.depth) is None
+        if isinstance(self.rows, int):
+            self.tiles = min(self.tiles, -(-self.rows // ROWS))
 
     def emit(self) -> Size:
         kernel = self.kernel
         batches = self.origin.index(kernel.batch.extent)
-        tiles = ceil_div(self.rows, ROWS)
-        enough = ceil_div(4 * self.frame.machine.threads, batches * self.panels)
+        tiles, panels = ceil_div(self.rows, ROWS), ceil_div(self.columns, self.width)
+        enough = ceil_div(4 * self.frame.machine.threads, batches * panels)
         blocks = most(ceil_div(tiles, self.tiles), least(tiles, enough))
-        for (batch, block), first, last in self.frame.share([batches, blocks, self.panels]):
+        for (batch, block), first, last in self.frame.share([batches, blocks, panels]):
             start, stop = (tiles * (block + i) // blocks * ROWS for i in (0, 1))
             rows = Span(kernel.row, start, least(stop, self.rows))
             self._block(self.origin.at({kernel.batch: batch}), rows, first, last)
         outputs = kernel.batch.extent * (kernel.row.extent + 8) * kernel.column.extent
         return task_count(outputs * (kernel.depth.extent + 8), self.lanes)
 
+    def _columns(self, panel: Value) -> Span:
+        start = panel * self.width
+        return Span(self.kernel.column, start, least(start + self.width, self.columns))
+
+    def _depths(self) -> Iterator[Span]:
+        if self.one_pass:
+            yield Span(self.kernel.depth, 0, self.depth)
+            return
+        with self.f.loop(0, self.depth, self.depth_block) as k:
+            yield Span(self.kernel.depth, k, least(k + self.depth_block, self.depth))
+
     def _block(self, point: Point, rows: Span, first: Value, last: Value) -> None:
         """With one pass over the depth, sums go straight to the epilogue. Else they wait."""
-        f, block_floats = self.f, self.tiles * ROWS * self.width
-        group = 1 << 40 if self.one_pass else _SUM_FLOATS // block_floats
-        waiting = self.frame.scratch(ROWS * self.width if self.one_pass else group * block_floats)
-        with f.loop(first, last, group) as start, f.loop(0, self.depth, self.depth_block) as k:
+        f, height = self.f, self.tiles * ROWS
+        group = 1 << 40 if self.one_pass else _SUM_FLOATS // (height * self.width)
+        waiting = self.frame.scratch((ROWS if self.one_pass else group * height) * self.width)
+        with f.loop(first, last, group) as start:
             stop = least(start + group, last)
-            depths = Span(self.kernel.depth, k, least(k + self.depth_block, self.depth))
-            if self.one_pass:
-                depths = Span(self.kernel.depth, 0, self.depth)
-            finishes = depths.stop >= self.depth
-            left = self._left(point, rows, depths)
-            with f.loop(start, stop) as panel:
-                column = panel * self.width
-                columns = Span(self.kernel.column, column, least(column + self.width, self.columns))
-                if self.kernel.packed:
-                    right = packed_address(point, self.kernel, panel, k)
-                    onward = (panel + 1 < stop) | finishes
-                    following = select(
-                        onward,
-                        packed_address(
-                            point, self.kernel, panel + 1, select(panel + 1 < stop, k, 0)
-                        ),
-                        packed_address(point, self.kernel, start, depths.stop),
-                    )
-                else:
-                    right, following = self._staged_right(point, depths, columns), None
-                with f.loop(0, rows.length, ROWS) as row:
-                    count = least(rows.length - row, ROWS)
+            for depths in self._depths():
+                left, finishes = self._left(point, rows, depths), depths.stop >= self.depth
+                with f.loop(start, stop) as panel:
                     sums = Matrix(waiting, self.width)
                     if not self.one_pass:
-                        sums = sums.at((panel - start) * (self.tiles * ROWS) + row)
-                    ahead = None
-                    if following is not None:
-                        ahead = Prefetch(following, row // ROWS, ceil_div(rows.length, ROWS))
-                    adds = not self.one_pass and k > 0
-                    self.micro.multiply(
-                        left.at(row), count, right, depths.length, sums, adds, ahead
+                        sums = sums.at((panel - start) * height)
+                    onward = panel + 1 < stop
+                    following = (
+                        select(onward | finishes, panel + 1, start),
+                        select(onward, depths.start, select(f.lift(finishes), 0, depths.stop)),
                     )
-                    with f.when(finishes):
-                        tile = Span(rows.var, rows.start + row, rows.start + row + count)
-                        self._epilogue(point, tile, columns, sums)
+                    self._panel(point, left, rows, depths, panel, following, sums)
 
-    def _staged_right(self, point: Point, depths: Span, columns: Span) -> Value:
-        panel = self.frame.scratch((self.depth_block + self.lanes) * self.width)
-        stage(point, self.kernel.right, depths, columns, Matrix(panel, self.width))
-        return panel
+    def _panel(
+        self,
+        point: Point,
+        left: Matrix,
+        rows: Span,
+        depths: Span,
+        panel: Value,
+        following: tuple[Value, Value],
+        sums: Matrix,
+    ) -> None:
+        """`following` is the panel and the depth that come next."""
+        f, kernel, columns = self.f, self.kernel, self._columns(panel)
+        if kernel.packed:
+            right = packed_address(point, kernel, panel, depths.start)
+        else:
+            right = self.frame.scratch((self.depth_block + self.lanes) * self.width)
+            stage(point, kernel.right, depths, columns, Matrix(right, self.width))
+        with f.loop(0, rows.length, ROWS) as row:
+            count, part, parts = (
+                least(rows.length - row, ROWS),
+                row // ROWS,
+                ceil_div(rows.length, ROWS),
+            )
+            ahead = None
+            if kernel.packed:
+                ahead = Prefetch(packed_address(point, kernel, *following), part, parts)
+            else:
+                each = ceil_div(depths.length, parts)
+                self._fetch_right(point, following[0], following[1] + part * each, each)
+            sums = sums if self.one_pass else sums.at(row)
+            adds = depths.start > 0
+            self.micro.multiply(left.at(row), count, right, depths.length, sums, adds, ahead)
+            with f.when(depths.stop >= self.depth):
+                tile = Span(rows.var, rows.start + row, rows.start + row + count)
+                self._epilogue(point, tile, columns, sums)
+
+    def _fetch_right(self, point: Point, panel: Value, start: Value, count: Int) -> None:
+        """Prefetches `count` rows of a panel that is yet to be staged."""
+        column, depth = self.kernel.column, self.kernel.depth
+        for load in accesses([self.kernel.right]):
+            step = stride(load.offset, depth)
+            direct = not any(isinstance(term, Lookup) for term in walk([load.offset]))
+            if (
+                direct
+                and step not in (None, 0)
+                and run_stride(load.offset, column, self.width) == 1
+            ):
+                lines = -(-self.width * load.buffer.dtype.itemsize // LINE_BYTES)
+                skip = 1
+                if isinstance(step, int):
+                    skip = max(LINE_BYTES // (step * load.buffer.dtype.itemsize), 1)
+                with self.f.loop(start, start + count, skip) as k:
+                    at = point.at({column: panel * self.width, depth: k})
+                    for line in range(lines):
+                        prefetch(
+                            at.address(load.buffer, load.offset).offset(line * LINE_BYTES, "i8")
+                        )
 
     def _left(self, point: Point, rows: Span, depths: Span) -> Matrix:
         kernel = self.kernel
         if (matrix := in_place(point, kernel.left, rows, depths)) is not None:
             return matrix
         # The excess is room for overhanging vectors, and spreads the rows over the cache.
-        stride = self.depth_block + 2 * self.lanes
-        block = Matrix(self.frame.scratch((self.tiles * ROWS + self.lanes) * stride), stride)
+        pitch = self.depth_block + 2 * self.lanes
+        block = Matrix(self.frame.scratch((self.tiles * ROWS + self.lanes) * pitch), pitch)
         if split := split_depth(kernel, kernel.channels):
             self._stage_taps(point, rows, depths, block, *split)
             return block
@@ -168,14 +214,11 @@ class Matmul:
             column = vector.index(columns.var) - columns.start
             with self.f.loop(0, rows.length, together) as first:
                 points = []
-                for row in [
-                    first,
-                    *[least(first + n, rows.length - 1) for n in range(1, together)],
-                ]:
+                for n in range(together):
+                    row = least(first + n, rows.length - 1) if n else first
                     total = read(sums.at(row, column).address, "float", width)
-                    points.append(
-                        vector.at({rows.var: rows.start + row}).given({ACCUMULATOR: total})
-                    )
+                    place = vector.at({rows.var: rows.start + row})
+                    points.append(place.given({ACCUMULATOR: total}))
                 evaluate(points, [store.value for store in stores])
                 for place in points:
                     place.store(stores)

@@ -5,10 +5,8 @@ from __future__ import annotations
 from jitnn.codegen.cpu.builder import (
     BITS,
     Function,
-    Int,
     Value,
     call,
-    join_lanes,
     pure,
     type_text,
 )
@@ -34,43 +32,30 @@ def write(address: Value, value: Value) -> None:
 
 
 def read_masked(address: Value, element: str, mask: Value, changes: bool) -> Value:
-    """Zero where the mask is false. `address` is that of the first lane, or one for each lane."""
+    """Zero where the mask is false."""
     f = address.function
-    zero = f.constant(0, element, mask.lanes)
-    name = (
-        f"llvm.masked.{'load' if address.lanes == 1 else 'gather'}.{zero.suffix}.{address.suffix}"
-    )
-    aligned = f.constant(_alignment(element), "i32")
-    return call(
-        name, element, mask.lanes, f.pin(address) if changes else address, aligned, mask, zero
-    )
+    zero, aligned = f.constant(0, element, mask.lanes), f.constant(_alignment(element), "i32")
+    arguments = f.pin(address) if changes else address, aligned, mask, zero
+    return call(f"llvm.masked.load.{zero.suffix}.p0", element, mask.lanes, *arguments)
 
 
 def write_masked(address: Value, value: Value, mask: Value) -> None:
+    """`address` is that of the first lane, or one for each lane."""
     f = address.function
     name = f"llvm.masked.{'store' if address.lanes == 1 else 'scatter'}"
     aligned = f.constant(_alignment(value.element), "i32")
     f.run(f"{name}.{value.suffix}.{address.suffix}", value, address, aligned, mask)
 
 
-def read_strided(
-    address: Value, step: Int, element: str, count: int, lanes: int, changes: bool
-) -> Value:
-    """The first `count` lanes, `step` elements apart. The others repeat the last of those."""
-    scalars = [read(address.offset(step * i, element), element, 1, changes) for i in range(count)]
-    return join_lanes(scalars + scalars[-1:] * (lanes - count), lanes)
-
-
-def prefetch(address: Value, nearest: bool = False) -> None:
-    """Into the second-level cache, or the first if `nearest`. Any address is harmless."""
+def prefetch(address: Value) -> None:
+    """For reading, into the second-level cache. Any address is harmless."""
     f = address.function
-    hints = [f.constant(hint, "i32") for hint in (0, 3 if nearest else 2, 1)]
-    f.run("llvm.prefetch.p0", address, *hints)
+    f.run("llvm.prefetch.p0", address, *[f.constant(hint, "i32") for hint in (0, 2, 1)])
 
 
 def zeros(f: Function) -> Value:
     """The address of enough zeros for the widest vector: what a load reads when it is off."""
     f.module.declarations["zeros"] = (
-        "@zeros = private constant [512 x i8] zeroinitializer, align 64"
+        "@zeros = private constant [2048 x i8] zeroinitializer, align 64"
     )
     return Value("@zeros", "ptr", 1, f.root)

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitnn.codegen.cpu.arithmetic import element_of, widen
-from jitnn.codegen.cpu.builder import Condition, Function, Int, Value, fma, least, select
+from jitnn.codegen.cpu.builder import (
+    Condition,
+    Function,
+    Int,
+    Value,
+    call,
+    fma,
+    least,
+    pure,
+    select,
+)
 from jitnn.codegen.cpu.machine import Machine
 from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, write
 from jitnn.ir.dtypes import F32, DType
@@ -23,13 +33,15 @@ _PARAMETERS |= {"sums": "ptr", "sums_stride": "i64", "adds": "i1", "ahead": "ptr
 
 
 class Matrix(NamedTuple):
-    """Rows of consecutive float32s, `stride` elements apart."""
+    """Rows of consecutive elements, `stride` elements apart."""
 
     address: Value
     stride: Int
+    element: str = "float"
 
     def at(self, row: Int, column: Int = 0) -> Matrix:
-        return Matrix(self.address.offset(row * self.stride).offset(column), self.stride)
+        address = self.address.offset(row * self.stride, self.element).offset(column, self.element)
+        return self._replace(address=address)
 
 
 class Prefetch(NamedTuple):
@@ -59,6 +71,24 @@ class Microkernel:
     dtype: DType = F32
     least_parts: int = 1
     """The fewest parts that a `Prefetch` is cut into. With more, each needs fewer instructions."""
+    pairs: bool = False
+    """Whether the bits of each operand are two int16s, and those of each sum an int32."""
+
+    def add(self, a: Value, b: Value) -> Value:
+        return (a.bitcast("i32") + b.bitcast("i32")).bitcast("float") if self.pairs else a + b
+
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        if not self.pairs:
+            return fma(a, b, total)
+        if (name := self.machine.multiplies_pairs) is None:
+            a, b = a.bitcast("i32"), b.bitcast("i32")
+            products = (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+        else:
+            lanes = 2 * total.lanes
+            wide = [x.spread(total.lanes) for x in (a, b)]
+            halves = [pure("i16", lanes, f"bitcast {x} to <{lanes} x i16>", x) for x in wide]
+            products = call(name, "i32", total.lanes, *halves)
+        return self.add(products, total)
 
     @property
     def _step_bytes(self) -> int:
@@ -92,7 +122,7 @@ class Microkernel:
             name = f"tile_{height}x{self.width}_{self.dtype}{'_ahead' * (ahead is not None)}"
             if name not in f.module.functions:
                 self._define(Function(f.module, name, _PARAMETERS), height, ahead is not None)
-            f.run(name, *left, rows, right, depth, *sums, adds, address, pace)
+            f.run(name, *left[:2], rows, right, depth, *sums[:2], adds, address, pace)
 
     def _variant(self, f: Function, rows: Value) -> Iterator[int]:
         heights = self._heights()
@@ -118,7 +148,7 @@ class Microkernel:
             for row, start in enumerate(starts):
                 factor = read(start.offset(k).offset(extra)).spread(lanes)
                 for position, vector in enumerate(vectors, row * len(vectors)):
-                    totals[position] = fma(factor, vector, totals[position])
+                    totals[position] = self.multiply_add(factor, vector, totals[position])
 
         unrolled = depth & -_UNROLL
         totals.append(ahead)
@@ -136,7 +166,8 @@ class Microkernel:
         addresses = [output.at(row, column).address for row in range(height) for column in columns]
         with f.when(adds, totals):
             totals[:] = [
-                x + read(at, "float", lanes) for x, at in zip(totals, addresses, strict=True)
+                self.add(x, read(at, "float", lanes))
+                for x, at in zip(totals, addresses, strict=True)
             ]
         for total, address in zip(totals, addresses, strict=True):
             write(address, total)

@@ -9,12 +9,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jitnn.codegen.cpu import arithmetic, memory, reduction
-from jitnn.codegen.cpu.analysis import is_costly, run_stride
+from jitnn.codegen.cpu import access, arithmetic, memory, reduction
+from jitnn.codegen.cpu.analysis import is_costly, narrowest, run_stride
 from jitnn.codegen.cpu.arithmetic import element_of, stored_element
-from jitnn.codegen.cpu.builder import Function, Int, Value, alike, call, innermost, most, select
+from jitnn.codegen.cpu.builder import (
+    Function,
+    Int,
+    Value,
+    alike,
+    all_of,
+    any_lane,
+    call,
+    hoisting_order,
+    innermost,
+    most,
+    select,
+)
 from jitnn.codegen.cpu.frame import Frame
-from jitnn.codegen.cpu.transcendental import any_lane
 from jitnn.ir import scalar
 from jitnn.ir.dtypes import BOOL, HALVES
 from jitnn.ir.index import (
@@ -25,7 +36,6 @@ from jitnn.ir.index import (
     Sum,
     Symbol,
     Var,
-    bounds,
     exact_quotient,
     never_negative,
 )
@@ -175,7 +185,7 @@ class Point:
         if isinstance(x, Lookup):
             return self.value(x.scalar).resize(element)
         if isinstance(x, FloorDiv):
-            exact = _narrowest(x.dividend) if isinstance(x.divisor, int) else "i64"
+            exact = narrowest(x.dividend) if isinstance(x.divisor, int) else "i64"
             divisor = self.index(x.divisor)
             return f.lift(_floor_divide(self.indices(x.dividend, exact), divisor, x)).resize(
                 element
@@ -185,9 +195,14 @@ class Point:
         return f.lift(_polynomial(terms))
 
     def holds(self, conditions: Iterable[Index]) -> list[Value]:
-        return [
-            self.indices(x, "i64" if self.step(x) == 0 else _narrowest(x)) >= 0 for x in conditions
-        ]
+        """A condition that changes only between vectors gives a scalar."""
+        tests = []
+        for x in conditions:
+            if self.lanes is None or self.step(x) == 0 or self.step(x // self.lanes.width) == 0:
+                tests.append(self.function.lift(self.index(x)) >= 0)
+            else:
+                tests.append(self.indices(x, narrowest(x)) >= 0)
+        return tests
 
     # Scalars
 
@@ -210,9 +225,9 @@ class Point:
             case scalar.IndexValue():
                 return self.indices(term.index, "i64")
             case scalar.Holds():
-                return _all(self.holds(term.conditions))
+                return all_of(self.holds(term.conditions))
             case scalar.Load():
-                loaded = self._load(term)
+                loaded = access.load(self, term)
                 return loaded.binary("icmp ne", 0) if term.dtype == BOOL else loaded
             case scalar.Checked():
                 return self._check(term)
@@ -228,7 +243,7 @@ class Point:
         position, extent = self.value(term.position), self.index(term.extent)
         wrapped = select(position < 0, position + extent, position)
         inside = wrapped.binary("icmp ult", extent)
-        bad = _all([~inside, *self.holds(term.when)])
+        bad = all_of([~inside, *self.holds(term.when)])
         if self.mask is not None and bad.lanes > 1:
             bad &= self.mask
         f = self.function
@@ -239,72 +254,11 @@ class Point:
             memory.write(self.frame.addresses[term.fault], culprit)
         return select(inside, wrapped, 0)
 
-    # Memory
-
     def address(self, buffer: scalar.Buffer, offset: Index) -> Value:
         return self.frame.addresses[buffer].offset(self.index(offset), stored_element(buffer.dtype))
 
-    def _load(self, term: scalar.Load) -> Value:
-        element, changes = stored_element(term.dtype), term.buffer in self.frame.written
-        step = self.step(term.offset)
-        tests = self.holds(term.when)
-        uniform, varying = [t for t in tests if t.lanes == 1], [t for t in tests if t.lanes > 1]
-        if self.lanes is None or (step == 0 and not varying):
-            width, active = 1, 1
-        else:
-            width = self.lanes.width
-            active = self.lanes.active if isinstance(self.lanes.active, int) else 0
-        masks = varying + ([] if self.mask is None else [self.mask])
-        if step == 1 or (step is not None and active and not varying):
-            address = self.address(term.buffer, term.offset)
-            apart = self.index(step)
-            if uniform:
-                address = select(_all(uniform), address, memory.zeros(self.function))
-            if varying or not active:
-                return memory.read_masked(address, element, _all(masks), changes)
-            if step in (0, 1):
-                return _pad(memory.read(address, element, active, changes), width)
-            apart = select(_all(uniform), apart, 0) if uniform else apart
-            return memory.read_strided(address, apart, element, active, width, changes)
-        tests = uniform + masks
-        everywhere = self.function.constant(1, "i1", width)
-        mask = _all(tests).spread(width) if tests else everywhere
-        # Lanes that are off read the first element, which spares a branch for each lane.
-        offsets = self.indices(term.offset, _narrowest(term.buffer.size)).spread(width)
-        offsets = select(mask, offsets, 0) if tests else offsets
-        addresses = self.frame.addresses[term.buffer].offset(offsets, element)
-        loaded = memory.read_masked(addresses, element, everywhere, changes)
-        return select(mask, loaded, 0) if term.when else loaded
-
     def store(self, stores: Iterable[Store]) -> None:
-        """Evaluates every value and offset, and then writes."""
-        prepared = [(s, self.value(s.value), self._destination(s)) for s in stores]
-        for store, value, address in prepared:
-            element = stored_element(store.buffer.dtype)
-            value = value.resize("i8", signed=False) if value.element == "i1" else value
-            if self.lanes is None:
-                memory.write(address, value)
-                continue
-            value, active = value.spread(self.lanes.width), self.lanes.active
-            step = self.step(store.offset)
-            if step == 1 and isinstance(active, int):
-                memory.write(address, value.part(0, active))
-            elif step is not None and isinstance(active, int):
-                for lane in range(active):
-                    memory.write(address.offset(self.index(step) * lane, element), value.lane(lane))
-            else:
-                everywhere = self.function.constant(1, "i1", value.lanes)
-                memory.write_masked(address, value, everywhere if self.mask is None else self.mask)
-
-    def _destination(self, store: Store) -> Value:
-        """The first lane's address, or where that is not enough, every lane's."""
-        step = self.step(store.offset)
-        if self.lanes is None or step == 1 or (step is not None and type(self.lanes.active) is int):
-            return self.address(store.buffer, store.offset)
-        offsets = self.indices(store.offset, "i64").spread(self.lanes.width)
-        return self.frame.addresses[store.buffer].offset(
-            offsets, stored_element(store.buffer.dtype)
-        )
+        access.store(self, stores)
 
 
 def evaluate(points: Sequence[Point], roots: Iterable[Scalar]) -> list[list[Value]]:
@@ -346,35 +300,14 @@ def _concatenate(parts: Sequence[Value]) -> Value:
     return low.shuffle(range(2 * low.lanes), high)
 
 
-def _pad(x: Value, lanes: int) -> Value:
-    if x.lanes in (1, lanes):
-        return x
-    return x.shuffle([min(lane, x.lanes) for lane in range(lanes)], x.like(0))
-
-
-def _all(tests: Iterable[Value]) -> Value:
-    return functools.reduce(operator.and_, sorted(tests, key=_hoisting_order))
-
-
-def _hoisting_order(x: Int) -> tuple[int, int]:
-    """Combining in this order leaves the least work to inner loops and to vectors."""
-    return (0, 0) if isinstance(x, int) else (x.lanes, x.scope.depth + 1)
-
-
 def _polynomial(terms: Iterable[tuple[int, Iterable[Int]]]) -> Int:
     products: list[Int] = [
-        functools.reduce(operator.mul, sorted(factors, key=_hoisting_order), coefficient)
+        functools.reduce(operator.mul, sorted(factors, key=hoisting_order), coefficient)
         for coefficient, factors in terms
     ]
     # The constant goes last, where an address can absorb it.
-    products.sort(key=lambda x: (isinstance(x, int), _hoisting_order(x)))
+    products.sort(key=lambda x: (isinstance(x, int), hoisting_order(x)))
     return functools.reduce(operator.add, products)
-
-
-def _narrowest(x: Index) -> str:
-    limits = bounds(x)
-    small = limits is not None and all(isinstance(v, int) and abs(v) < 1 << 30 for v in limits)
-    return "i32" if small else "i64"
 
 
 def _floor_divide(a: Int, b: Int, term: FloorDiv) -> Int:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jitnn.codegen.cpu.analysis import is_contiguous, scattered
+from jitnn.codegen.cpu.analysis import accesses, is_contiguous, run_stride
 from jitnn.codegen.cpu.builder import Int, Value, least
 from jitnn.codegen.cpu.memory import write
 from jitnn.codegen.cpu.microkernel import Matrix
@@ -55,32 +55,36 @@ def transposed(vectors: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def stage(point: Point, operand: Scalar, rows: Span, columns: Span, to: Matrix) -> None:
-    """`columns` starts at a multiple of the vector width.
+def transpose(
+    point: Point, evaluate: Callable[[Point], Value], rows: Span, columns: Span, to: Matrix
+) -> None:
+    """Evaluates vectors along the rows. `to` needs room for both lengths, rounded up to vectors."""
+    lanes = point.frame.machine.lanes
+    with point.function.loop(columns.start, columns.stop, lanes) as column:
+        sources = [least(column + lane, columns.stop - 1) for lane in range(lanes)]
+        for at in point.sweep(rows.var, lanes, *rows[1:], aligned=False):
+            square = [evaluate(at.at({columns.var: source})).spread(lanes) for source in sources]
+            corner = to.at(at.index(rows.var) - rows.start, column - columns.start)
+            for row, vector in enumerate(transposed(square)):
+                write(corner.at(row).address, vector)
 
-    Whole squares of vectors are written, so `to` needs room for both counts rounded up.
-    """
+
+def stage(point: Point, operand: Scalar, rows: Span, columns: Span, to: Matrix) -> None:
+    """`columns` starts at a multiple of the vector width, and `to` has room as for `transpose`."""
     f, lanes = point.function, point.frame.machine.lanes
 
     def copy(at: Point, row: Value) -> None:
         place = to.at(row - rows.start, at.index(columns.var) - columns.start)
         write(place.address, at.operand(operand))
 
-    if not scattered([operand], columns.var, lanes):
+    if all(run_stride(x.offset, columns.var, lanes) in (0, 1, 2) for x in accesses([operand])):
         with f.loop(rows.start, rows.stop) as row:
             for at in point.at({rows.var: row}).sweep(columns.var, lanes, *columns[1:]):
                 copy(at, row)
-        return
-    if not is_contiguous([operand], rows.var, 1):
+    elif is_contiguous([operand], rows.var, 1):
+        transpose(point, lambda at: at.operand(operand), rows, columns, to)
+    else:
         # In this order a gather's offsets and padding tests are worked out once for all rows.
         for at in point.sweep(columns.var, lanes, *columns[1:]):
             with f.loop(rows.start, rows.stop) as row:
                 copy(at.at({rows.var: row}), row)
-        return
-    with f.loop(columns.start, columns.stop, lanes) as column:
-        sources = [least(column + lane, columns.stop - 1) for lane in range(lanes)]
-        for at in point.sweep(rows.var, lanes, *rows[1:], aligned=False):
-            square = [at.at({columns.var: source}).operand(operand) for source in sources]
-            corner = to.at(at.index(rows.var) - rows.start, column - columns.start)
-            for row_number, vector in enumerate(transposed(square)):
-                write(corner.at(row_number).address, vector)

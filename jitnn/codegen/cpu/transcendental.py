@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from jitnn.codegen.cpu.builder import Value, call, fma, intrinsic, join_lanes, select
+from jitnn.codegen.cpu.builder import Value, any_lane, call, fma, intrinsic, join_lanes, select
 
 # (exp(r) - 1 - r) / r^2 for |r| <= log(2) / 2
 _EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696)
@@ -22,8 +22,6 @@ _ERF_WHOLE = (
     *(-1.6279137, -0.9183288, -0.14896306, 0.029451555),
     *(-0.0023014739, -0.00046186693, 0.000100264326),
 )
-# (tanh(x) / x - 1) / x^2 in x^2 for |x| <= 0.625
-_TANH = (-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203)
 # (log(1 + f) - f) / f^2 for |f| <= 1/3
 _LOG = (
     *(-0.5, 0.33333215, -0.249998, 0.20010446, -0.16680376),
@@ -31,6 +29,11 @@ _LOG = (
 )
 # (sin(r) / r - 1) / r^2 in r^2 for |r| <= pi / 2
 _SIN = (-0.1666666, 0.008333069, -0.00019809768, 2.6060538e-06)
+# (atan(x) / x - 1) / x^2 in x^2 for |x| <= 1
+_ATAN = (
+    *(-0.33333153, 0.19993769, -0.14211024, 0.10665893),
+    *(-0.075519934, 0.043209426, -0.01636652, 0.0029203598),
+)
 
 _LN2_HIGH = 0.693145751953125
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -117,12 +120,10 @@ def one_plus_erf(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     size = at_most(intrinsic("fabs", x), 10.0)
-    square = size * size
-    near = fma(_polynomial(square, _TANH) * square, size, size)
     p, e = _exp_parts(size + size)
     scale = _power_of_two(e)
-    far = 1 - x.like(2) / fma(p, scale, scale + 1)
-    return intrinsic("copysign", select(size < 0.625, near, far), x)
+    less_one = fma(p, scale, scale - 1)
+    return intrinsic("copysign", less_one / (less_one + 2), x)
 
 
 def log(x: Value) -> Value:
@@ -144,15 +145,20 @@ def log1p(x: Value) -> Value:
     return select(x.equals(0), x, y)
 
 
+def atan(x: Value) -> Value:
+    size = intrinsic("fabs", x)
+    steep = size > 1
+    ratio = select(steep, x.like(1) / size, size)
+    square = ratio * ratio
+    angle = fma(_polynomial(square, _ATAN) * square, ratio, ratio)
+    return intrinsic("copysign", select(steep, math.pi / 2 - angle, angle), x)
+
+
 def from_libm(name: str, *operands: Value) -> Value:
     x = operands[0]
     name += "f" if x.element == "float" else ""
     lanes = [call(name, x.element, 1, *[v.lane(i) for v in operands]) for i in range(x.lanes)]
     return lanes[0] if x.lanes == 1 else join_lanes(lanes, x.lanes)
-
-
-def any_lane(mask: Value) -> Value:
-    return mask if mask.lanes == 1 else call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", 1, mask)
 
 
 def _sine(name: str, x: Value, phase: float) -> Value:
@@ -178,6 +184,7 @@ VECTORISED: dict[str, Callable[[Value], Value]] = {
     "expm1": expm1,
     "erf": erf,
     "tanh": tanh,
+    "atan": atan,
     "log": log,
     "log1p": log1p,
     "sin": lambda x: _sine("sin", x, 0.0),

@@ -9,17 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnn.codegen.cpu.analysis import is_contiguous, points
+from jitnn.codegen.cpu.analysis import points
 from jitnn.codegen.cpu.arithmetic import element_of, widen
-from jitnn.codegen.cpu.builder import Int, Value, ceil_div, fma, least, most, select
+from jitnn.codegen.cpu.builder import Int, Value, any_lane, ceil_div, fma, least, most, select
 from jitnn.codegen.cpu.convolution import Window3x3
 from jitnn.codegen.cpu.frame import Frame
-from jitnn.codegen.cpu.machine import Machine
 from jitnn.codegen.cpu.matmul import packed_address
 from jitnn.codegen.cpu.memory import read, write
 from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, Prefetch, panel_width
 from jitnn.codegen.cpu.point import Point
-from jitnn.codegen.cpu.transcendental import any_lane
 from jitnn.ir import index, sizes
 from jitnn.ir.index import Size
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel
@@ -66,15 +64,12 @@ def _gather_output(m: Sequence[Value]) -> list[Value]:
     ]
 
 
-def pays(kernel: MatmulKernel, window: Window3x3, machine: Machine) -> bool:
+def pays(kernel: MatmulKernel, window: Window3x3) -> bool:
     """Whether there are enough channels, filters and pixels to outweigh the transforms."""
     channels, filters = kernel.channels, kernel.column.extent
     if not isinstance(channels, int) or not isinstance(filters, int) or min(channels, filters) < 16:
         return False
-    contiguous = is_contiguous([window.pixel], window.channel, machine.lanes)
-    return (contiguous or filters >= 64) and all(
-        sizes.at_most(5, var.extent) for var in (window.y, window.x)
-    )
+    return all(sizes.at_most(5, var.extent) for var in (window.y, window.x))
 
 
 class Winograd:

@@ -1,0 +1,125 @@
+"""A `Load` or `Store` at a point, by the cheapest instructions that its stride allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from jitnn.codegen.cpu import memory
+from jitnn.codegen.cpu.analysis import narrowest
+from jitnn.codegen.cpu.arithmetic import stored_element
+from jitnn.codegen.cpu.builder import Value, all_of, any_lane, join_lanes, least, select
+from jitnn.ir.kernel import Store
+from jitnn.ir.scalar import Load
+
+if TYPE_CHECKING:
+    from jitnn.codegen.cpu.point import Point
+
+
+def load(point: Point, term: Load) -> Value:
+    element, changes = stored_element(term.dtype), term.buffer in point.frame.written
+    step, tests = point.step(term.offset), point.holds(term.when)
+    uniform, varying = [t for t in tests if t.lanes == 1], [t for t in tests if t.lanes > 1]
+
+    def start() -> Value:
+        address = point.address(term.buffer, term.offset)
+        return (
+            select(all_of(uniform), address, memory.zeros(point.function)) if uniform else address
+        )
+
+    if point.lanes is None or (step == 0 and not varying):
+        return memory.read(start(), element, 1, changes)
+    width, active = point.lanes.width, point.lanes.active
+    masks = varying + ([] if point.mask is None else [point.mask])
+    if step == 2:
+        return _alternate(start(), element, width, all_of(masks) if masks else None, changes)
+    if step is not None and isinstance(active, int) and not varying:
+        if step == 1 or (step == -1 and not uniform):
+            lowest = start().offset(0 if step == 1 else 1 - active, element)
+            vector = memory.read(lowest, element, active, changes)
+            if active == 1 or (step == 1 and active == width):
+                return vector
+            order = range(active) if step == 1 else reversed(range(active))
+            return vector.shuffle([*order, *[active] * (width - active)], vector.like(0))
+        apart = select(all_of(uniform), point.index(step), 0) if uniform else point.index(step)
+        scalars = [
+            memory.read(start().offset(apart * n, element), element, 1, changes)
+            for n in range(active)
+        ]
+        return join_lanes(scalars + scalars[-1:] * (width - active), width)
+    if step == 1:
+        return memory.read_masked(start(), element, all_of(masks), changes)
+    # Lanes that are off read the first element, which spares a branch for each lane.
+    offsets = point.indices(term.offset, narrowest(term.buffer.size)).spread(width)
+    if uniform or masks:
+        offsets = select(all_of(uniform + masks), offsets, 0)
+    loaded = _gather(point, term, offsets, near=step is None and not masks)
+    return select(all_of(tests), loaded, 0) if tests else loaded
+
+
+def _alternate(start: Value, element: str, width: int, mask: Value | None, changes: bool) -> Value:
+    """Every other element, from two vectors that overlap by one so as to end with the last."""
+    halves = []
+    for shift in (0, width - 1):
+        address = start.offset(shift, element)
+        if mask is None:
+            halves.append(memory.read(address, element, width, changes))
+        else:
+            picks = [width if (shift + n) % 2 else (shift + n) // 2 for n in range(width)]
+            wanted = mask.shuffle(picks, mask.like(0))
+            halves.append(memory.read_masked(address, element, wanted, changes))
+    return halves[0].shuffle([2 * n + (2 * n >= width) for n in range(width)], halves[1])
+
+
+def _gather(point: Point, term: Load, offsets: Value, near: bool) -> Value:
+    """Offsets that may be `near` each other, as in a resize, are tried as a shuffle of one load."""
+    f, element, width = point.function, stored_element(term.dtype), offsets.lanes
+    base, changes = point.frame.addresses[term.buffer], term.buffer in point.frame.written
+
+    def each(at: Value) -> Value:
+        addresses = [base.offset(at.lane(n).resize("i64", False), element) for n in range(width)]
+        return join_lanes([memory.read(x, element, 1, changes) for x in addresses], width)
+
+    if changes or not near or term.dtype.itemsize != 4 or width != point.frame.machine.lanes:
+        return each(offsets)
+    result = [f.constant(0, element, width)]
+    with f.inside(offsets.scope):
+        start = f.lift(least(offsets.lane(0).resize("i64"), point.index(term.buffer.size) - width))
+        picks = offsets - start.resize(offsets.element)
+        far = any_lane(picks.binary("icmp uge", width)) | (start < 0)
+        with f.when(far, result):
+            result[0] = each(f.pin(offsets))
+        with f.when(~far, result):
+            window = memory.read(base.offset(start, element), element, width)
+            picks = f.pin(picks).resize("i32")
+            result[0] = join_lanes([window.lane(picks.lane(n)) for n in range(width)], width)
+    return result[0]
+
+
+def store(point: Point, stores: Iterable[Store]) -> None:
+    """Evaluates every value and offset, and then writes."""
+    prepared = [(s, point.value(s.value), _destination(point, s)) for s in stores]
+    for one, value, address in prepared:
+        value = value.resize("i8", signed=False) if value.element == "i1" else value
+        if point.lanes is None:
+            memory.write(address, value)
+            continue
+        value, active = value.spread(point.lanes.width), point.lanes.active
+        step = point.step(one.offset)
+        if step is None or not isinstance(active, int):
+            everywhere = point.function.constant(1, "i1", value.lanes)
+            memory.write_masked(address, value, everywhere if point.mask is None else point.mask)
+        elif step == 1:
+            memory.write(address, value.part(0, active))
+        else:
+            for n in range(active):
+                memory.write(address.offset(point.index(step) * n, value.element), value.lane(n))
+
+
+def _destination(point: Point, one: Store) -> Value:
+    """The first lane's address, or where that is not enough, every lane's."""
+    step, lanes = point.step(one.offset), point.lanes
+    if lanes is None or step == 1 or (step is not None and isinstance(lanes.active, int)):
+        return point.address(one.buffer, one.offset)
+    offsets = point.indices(one.offset, "i64").spread(lanes.width)
+    return point.frame.addresses[one.buffer].offset(offsets, stored_element(one.buffer.dtype))

@@ -1,0 +1,120 @@
+"""Equivalent kernels that suit the schedules better."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import cmp_to_key
+from typing import Any
+
+from jitnn.codegen.cpu.analysis import is_contiguous
+from jitnn.ir.dtypes import F32, I32, U16, U32
+from jitnn.ir.index import Expr, FloorDiv, Size, Var, ceil_div, never_negative, stride
+from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, RowKernel, Store
+from jitnn.ir.scalar import Bitcast, Holds, Hole, Load, Reduce, Scalar, call, cast, holds, select
+from jitnn.ir.terms import substitute, walk
+
+Nest = tuple[list[Var], tuple[Store, ...]]
+"""A map kernel's axes and stores."""
+
+_MAX_PIECES = 32
+DOT_COLUMNS = 3
+"""A product with at most this many columns or rows may be done as dot products."""
+
+
+def changed(kernel: MatmulKernel, **changes: Any) -> MatmulKernel:
+    return MatmulKernel(*[changes.get(f.name, getattr(kernel, f.name)) for f in fields(kernel)])
+
+
+def _divisions(roots: Any) -> int:
+    return sum(isinstance(term, FloorDiv) for term in walk([roots]))
+
+
+def merge_axes(axes: Sequence[Var], stores: tuple[Store, ...]) -> Nest:
+    """Join the last axes into one for as long as memory runs straight through them."""
+    axes = list(axes)
+    while len(axes) > 1:
+        outer, inner = axes[-2:]
+        joined = Var(f"{outer.name}.{inner.name}", outer.extent * inner.extent)
+        merged = substitute(stores, {outer: joined // inner.extent, inner: joined % inner.extent})
+        if _divisions(merged) > _divisions(stores):
+            break
+        axes[-2:], stores = [joined], merged
+    return axes, stores
+
+
+def _provable_order(a: Size, b: Size) -> int:
+    return 1 if never_negative(a - b) else -1
+
+
+def _cuts(axis: Var, stores: tuple[Store, ...]) -> list[Size]:
+    """Where along the axis a condition changes, rising, if their order can be proved."""
+    cuts: dict[Size, None] = {}
+    for term in walk(stores):
+        tests = term.when if type(term) is Load else term.conditions if type(term) is Holds else ()
+        for test in tests:
+            if isinstance(test, Expr) and test.free == {axis} and stride(test, axis) in (1, -1):
+                cuts[axis - test if stride(test, axis) == 1 else test + axis + 1] = None
+    rising = sorted(cuts, key=cmp_to_key(_provable_order))
+    ends = [0, *rising, axis.extent]
+    proved = all(never_negative(b - a - 1) for a, b in itertools.pairwise(ends))
+    return rising if proved and len(rising) < _MAX_PIECES else []
+
+
+def split_at_seams(axes: Sequence[Var], stores: tuple[Store, ...]) -> list[Nest]:
+    """A concatenation as one nest for each part, which then reads its own source alone."""
+    for axis in axes:
+        cuts = _cuts(axis, stores)
+        if not cuts:
+            continue
+        nests = []
+        for start, stop in itertools.pairwise([0, *cuts, axis.extent]):
+            part = Var(axis.name, stop - start)
+            inside = substitute(stores, {axis: part + start})
+            nests.append(([part if a is axis else a for a in axes], inside))
+        # Padding has one source, and masks for it cost less than more passes and more code.
+        if all(_loads(inside) < _loads(stores) for _, inside in nests):
+            return nests
+    return [(list(axes), stores)]
+
+
+def _loads(stores: tuple[Store, ...]) -> int:
+    return sum(isinstance(term, Load) for term in walk(stores))
+
+
+def as_dot_products(kernel: MatmulKernel, lanes: int) -> RowKernel | None:
+    """A matrix times a few vectors, if both are contiguous along a long depth."""
+    depth, operands = kernel.depth, (kernel.left, kernel.right)
+    if isinstance(depth.extent, int) and depth.extent < 4 * lanes:
+        return None
+    if not all(is_contiguous([operand], depth, lanes) for operand in operands):
+        return None
+    for many, few in itertools.permutations((kernel.row, kernel.column)):
+        if isinstance(few.extent, int) and few.extent <= DOT_COLUMNS:
+            total = Reduce("add", (depth,), cast(kernel.left, F32) * cast(kernel.right, F32))
+            stores = substitute(kernel.stores, {ACCUMULATOR: total})
+            return RowKernel((kernel.batch, many, few), (depth,), stores, ())
+    return None
+
+
+def in_pairs(kernel: MatmulKernel) -> MatmulKernel:
+    """An int16 product over half the depth, with two operands in the bits of each float32.
+
+    The halves of the depth are paired, which keeps loads contiguous. An odd depth's middle would
+    count twice, so it is zeroed once.
+    """
+    whole = kernel.depth.extent
+    depth = Var(kernel.depth.name, ceil_div(whole, 2))
+
+    def pair(operand: Scalar) -> Scalar:
+        low, high = (substitute(operand, {kernel.depth: depth + n}) for n in (0, whole // 2))
+        high = select(holds([depth - whole % 2]), high, 0)
+        low, high = (cast(Bitcast(half, U16), U32) for half in (low, high))
+        return Bitcast(low | call("shl", high, 16), F32)
+
+    stores = substitute(kernel.stores, {Hole(ACCUMULATOR.name, I32): Bitcast(ACCUMULATOR, I32)})
+    operands = {"left": pair(kernel.left), "right": pair(kernel.right)}
+    return changed(
+        kernel, depth=depth, channels=depth.extent, stores=stores, packed=False, **operands
+    )
