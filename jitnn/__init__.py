@@ -1,8 +1,9 @@
 """An inference engine that fuses models into CUDA and CPU kernels you can read."""
 
-from jitnn import ops
-from jitnn.api import compile, jit
-from jitnn.engine import Engine
+import importlib
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
 from jitnn.ir.errors import (
     DeviceError,
     InputError,
@@ -12,6 +13,13 @@ from jitnn.ir.errors import (
     ShapeError,
     UnsupportedError,
 )
+
+if TYPE_CHECKING:
+    from jitnn import ops
+    from jitnn.api import compile, jit
+    from jitnn.devices.listing import list_devices as devices
+    from jitnn.engine import Engine
+    from jitnn.saved import load
 
 __all__ = [
     "DeviceError",
@@ -23,6 +31,28 @@ __all__ = [
     "ShapeError",
     "UnsupportedError",
     "compile",
+    "devices",
     "jit",
+    "load",
     "ops",
 ]
+
+_HOMES = {"Engine": "engine", "compile": "api", "jit": "api", "load": "saved"}
+
+
+def _import_on_first_use(name: str) -> Any:
+    """Keeps `import jitnn` and `jitnn --help` quick. Any submodule is an attribute, too."""
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(f"jitnn.{_HOMES[name]}"), name)
+        return globals()[name]
+    if name.isidentifier() and not name.startswith("_") and find_spec(f"jitnn.{name}"):
+        return importlib.import_module(f"jitnn.{name}")
+    raise AttributeError(f"module 'jitnn' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # A type checker would accept every misspelt name.
+    __getattr__ = _import_on_first_use
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,13 +7,13 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
 
 from jitnn.devices.base import ALIGNMENT
 from jitnn.devices.cpu_compiler import LlvmCompiler, host_target, link
+from jitnn.devices.data import KERNELS
 from jitnn.ir.dtypes import Array
 
 Cached = Callable[[str, Callable[[], bytes]], bytes]
@@ -77,7 +77,7 @@ class Pool:
     def __init__(self, threads: int, cached: Cached) -> None:
         compiler = LlvmCompiler(host_target(threads, frozenset()))
         hint = _SPIN_HINTS.get(compiler.target.triple.partition("-")[0], "")
-        source = (resources.files("jitnn._kernels") / "pool.ll").read_text()
+        source = (KERNELS / "pool.ll").read_text()
         source += f"define internal void @relax() nounwind {{\n  {hint}\n  ret void\n}}\n"
         binary = cached(compiler.identity + source, lambda: compiler.compile(source))
         self._code = link(binary, "start", "run")

@@ -13,14 +13,13 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from functools import cache, cached_property
-from importlib.resources import files
 from pathlib import Path
 
 from jitnn.devices.base import Compiler
+from jitnn.devices.data import KERNELS
 from jitnn.ir.errors import DeviceError
 from jitnn.ir.target import GpuTarget
 
-_KERNELS = Path(str(files("jitnn._kernels")))
 _CPU_FEATURES = ("avx2", "fma", "f16c")
 _COMMON_FLAGS = (
     *(f"-m{feature}" for feature in _CPU_FEATURES),
@@ -120,7 +119,7 @@ def _gxx_version() -> str:
 
 
 def _identity(flags: Sequence[str], patterns: Sequence[str]) -> str:
-    paths = sorted(path for pattern in patterns for path in _KERNELS.glob(pattern))
+    paths = sorted(path for pattern in patterns for path in KERNELS.glob(pattern))
     sources = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
     return f"emulator {_gxx_version()} {' '.join(flags)} {sources}"
 
@@ -128,7 +127,7 @@ def _identity(flags: Sequence[str], patterns: Sequence[str]) -> str:
 def _build(source: str, flags: Sequence[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
-        command = ["g++", *flags, f"-I{_KERNELS}", "-x", "c++", "kernel.cu", "-o", "library.so"]
+        command = ["g++", *flags, f"-I{KERNELS}", "-x", "c++", "kernel.cu", "-o", "library.so"]
         result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
         if result.returncode:
             raise DeviceError(f"g++ cannot compile for the emulator:\n{result.stderr}")

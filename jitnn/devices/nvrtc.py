@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import re
 from functools import cache, cached_property
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 from jitnn.devices.base import Compiler
+from jitnn.devices.data import KERNELS
 from jitnn.ir.errors import DeviceError
 from jitnn.ir.target import GpuTarget
 
@@ -29,8 +29,7 @@ class Resources(NamedTuple):
 @cache
 def kernel_headers() -> dict[str, bytes]:
     """The headers that kernels may include, by name."""
-    entries = sorted(files("jitnn._kernels").iterdir(), key=lambda entry: entry.name)
-    return {entry.name: entry.read_bytes() for entry in entries if entry.name.endswith(".cuh")}
+    return {path.name: path.read_bytes() for path in sorted(KERNELS.glob("*.cuh"))}
 
 
 def nvrtc_version() -> tuple[int, int]:

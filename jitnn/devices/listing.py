@@ -1,0 +1,42 @@
+"""The devices of this machine, and what keeps the others from working."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jitnn.devices.cpu import CpuDevice
+from jitnn.devices.cuda import cuda_devices, cuda_problem
+from jitnn.devices.emulator_toolchain import check_host
+from jitnn.ir.errors import DeviceError
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    """As the `device` option spells it."""
+    description: str
+
+
+def list_devices() -> list[DeviceInfo]:
+    """The devices that can be used, best first: "auto" takes the first."""
+    found = []
+    for card in cuda_devices():
+        facts = f"{card.description}, {card.target.arch}, {card.memory_bytes / 2**30:.0f} GiB"
+        found.append(DeviceInfo(card.name, facts))
+    found.append(DeviceInfo("cpu", CpuDevice().description))
+    if _emulator_problem() is None:
+        found.append(DeviceInfo("emulator", "runs the CUDA kernels on the CPU, to check them"))
+    return found
+
+
+def missing_devices() -> dict[str, str]:
+    """Why each kind of device that `list_devices` leaves out cannot be used."""
+    problems = {"cuda": cuda_problem(), "emulator": _emulator_problem()}
+    return {name: problem for name, problem in problems.items() if problem}
+
+
+def _emulator_problem() -> str | None:
+    try:
+        check_host()
+    except DeviceError as error:
+        return str(error)
+    return None

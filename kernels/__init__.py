@@ -1,1 +1,0 @@
-"""Hand-written CUDA headers and the emulator's C++: data, read by `jitnn.devices`."""
