@@ -1,0 +1,133 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.onnx.models import Fixed, check_node, floats, ints
+
+TRANSFORMS = [
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+]
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("target", [[floats(1, 1, 1.7, 0.6)], [None, ints(2, 3, 1, 20)]])
+def test_resize_interpolates(randn, transform, mode, target):
+    inputs = [randn(2, 3, 7, 9), None, *target]
+    check_node("Resize", inputs, mode=mode, coordinate_transformation_mode=transform)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("target", [[floats(1, 1, 3, 0.75)], [None, ints(2, 3, 14, 13)]])
+def test_resize_picks_the_nearest(randn, transform, rounding, target):
+    inputs = [randn(2, 3, 7, 9), None, *target]
+    check_node("Resize", inputs, nearest_mode=rounding, coordinate_transformation_mode=transform)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("scales", [(1, 1, 2, 2.5), (1, 1, 0.7, 0.5)])
+def test_resize_of_opset_10(randn, mode, scales):
+    check_node("Resize", [randn(1, 2, 10, 7), floats(*scales)], version=10, mode=mode)
+
+
+def test_upsample_of_opset_7(device, randn):
+    scales = [1.0, 1.0, 2.0, 3.0]
+    check_node(
+        "Upsample", [randn(1, 2, 3, 5)], version=7, mode="linear", scales=scales, device=device
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "attributes"),
+    [
+        ((2, 6, 11), (16,), {"strides": [8], "pads": [4, 4]}),
+        ((2, 6, 5, 4), (3, 3), {"strides": [2, 2], "pads": [1, 1, 1, 1], "output_padding": [1, 1]}),
+        ((1, 6, 5, 4), (2, 3), {"strides": [3, 1], "dilations": [2, 3], "group": 3}),
+        ((1, 6, 5, 4), (1, 2), {"strides": [3, 4], "output_padding": [2, 0], "group": 6}),
+        ((1, 6, 5, 4), (3, 4), {"strides": [2, 3], "auto_pad": "SAME_UPPER"}),
+        ((1, 6, 5, 4), (3, 4), {"strides": [2, 3], "auto_pad": "SAME_LOWER"}),
+        ((1, 6, 5, 4), (3, 4), {"strides": [2, 3], "output_shape": [8, 13]}),
+        ((1, 6, 3, 4, 2), (2, 3, 2), {"strides": [2, 2, 1], "pads": [0, 1, 0, 1, 0, 0]}),
+    ],
+)
+def test_transposed_convolution(device, randn, shape, taps, attributes):
+    weight, bias = randn(6, 5, *taps), randn(5 * attributes.get("group", 1))
+    check_node(
+        "ConvTranspose", [randn(*shape), Fixed(weight), Fixed(bias)], device=device, **attributes
+    )
+
+
+WINDOWS = [
+    {"pads": [1, 0, 1, 1], "ceil_mode": 1},
+    {"pads": [2, 1, 2, 1], "ceil_mode": 1},
+    {"pads": [0, 1, 1, 0], "dilations": [2, 1]},
+    {"auto_pad": "SAME_LOWER"},
+    {"auto_pad": "VALID"},
+]
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize(
+    ("kind", "outputs", "attributes"),
+    [
+        ("AveragePool", ["f4"], {}),
+        ("AveragePool", ["f4"], {"count_include_pad": 1}),
+        ("LpPool", ["f4"], {"p": 3}),
+        ("MaxPool", ["f4", "i8"], {}),
+        ("MaxPool", ["f4", "i8"], {"storage_order": 1}),
+    ],
+)
+def test_pooling(randn, kind, outputs, attributes, window):
+    x = randn(2, 3, 10, 7).round()
+    check_node(kind, [x], outputs, kernel_shape=[3, 2], strides=[2, 3], **window, **attributes)
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+@pytest.mark.parametrize("pads", [(0, 2, 1, 1, 0, 3), (0, -1, 2, 0, 1, -2)])
+def test_padding(randn, mode, pads):
+    check_node("Pad", [randn(2, 4, 6), ints(*pads), Fixed(1.5, "f4")], mode=mode)
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding", "corners"),
+    list(
+        itertools.product(["nearest", "linear", "cubic"], ["zeros", "border", "reflection"], [0, 1])
+    ),
+)
+def test_grid_sampling_far_outside(randn, mode, padding, corners):
+    inputs = [randn(2, 3, 5, 6), 2 * randn(2, 7, 4, 2)]
+    check_node("GridSample", inputs, mode=mode, padding_mode=padding, align_corners=corners)
+
+
+BOXES = np.array([[0, 0, 15, 9], [3.3, 2.1, 4.2, 19], [-4, 6, 30, 8.5], [5, 5, 5, 5]], "f4")
+
+
+@pytest.mark.parametrize("samples", [0, 2])
+@pytest.mark.parametrize("transform", ["half_pixel", "output_half_pixel"])
+def test_roi_align(randn, samples, transform):
+    check_node(
+        "RoiAlign",
+        [randn(2, 3, 9, 11), BOXES, np.array([1, 0, 1, 0])],
+        output_height=2,
+        output_width=3,
+        spatial_scale=0.6,
+        sampling_ratio=samples,
+        coordinate_transformation_mode=transform,
+    )
+
+
+def test_max_roi_pool(randn):
+    rois = np.column_stack([np.array([1, 0, 1, 0], "f4"), BOXES])
+    check_node("MaxRoiPool", [randn(2, 3, 9, 11), rois], pooled_shape=[2, 3], spatial_scale=0.5)
+
+
+@pytest.mark.parametrize("threshold", [None, np.float32([0.2]), np.float32([9])])
+def test_non_max_suppression(device, randn, threshold):
+    inputs = [randn(2, 90, 4), randn(2, 3, 90), ints(11), floats(0.3), threshold]
+    check_node("NonMaxSuppression", inputs, ["i8"], device=device)
