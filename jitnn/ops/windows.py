@@ -11,7 +11,7 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import FLOATS, NUMBERS, Array, DType, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import Op, Operand, Point, Shape, TensorType, Value
-from jitnn.ir.index import Index, Size, product, unflatten
+from jitnn.ir.index import Index, Size, ceil_div, product, unflatten
 from jitnn.ops.builder import apply, as_tensor, op
 from jitnn.ops.creation import ones
 from jitnn.ops.products import Contraction, MatrixExtents, contraction_type
@@ -76,6 +76,16 @@ def window_for(
     named = {"the window": taps, "strides": strides, "dilations": dilations}
     extents, steps, gaps = (positive(name, given) for name, given in named.items())
     return Window(extents, steps, gaps, before, after)
+
+
+def padding_for_partial_window(
+    size: Size, stride: Size, span: Size, padding: tuple[Size, Size]
+) -> tuple[Size, Size]:
+    """Makes room along an axis for a last, partial window, unless it would start in padding."""
+    before, after = padding
+    last = ceil_div(size + before + after - span, stride) * stride
+    last -= stride if sizes.at_most(size + before, last) else 0
+    return before, sizes.maximum(last + span - size - before, 0)
 
 
 @dataclass(frozen=True)

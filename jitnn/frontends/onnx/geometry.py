@@ -9,6 +9,7 @@ from jitnn.ir import sizes
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size, ceil_div
 from jitnn.ops import Tensor
+from jitnn.ops.windows import padding_for_partial_window
 
 AUTO_PAD = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 Pairs = list[tuple[Size, Size]]
@@ -62,16 +63,11 @@ class Geometry:
             ]
 
     def padding_for(self, ceil_mode: int) -> Pairs:
-        """With `ceil_mode`, room for a last, partial window, unless it would start in padding."""
+        """With `ceil_mode`, there is room for a last, partial window."""
         if not ceil_mode:
             return self.padding
-        pairs = []
         axes = zip(self.extents, self.strides, self.spans, self.padding, strict=True)
-        for size, step, span, (before, after) in axes:
-            last = ceil_div(size + before + after - span, step) * step
-            last -= step if sizes.at_most(size + before, last) else 0
-            pairs.append((before, sizes.maximum(last + span - size - before, 0)))
-        return pairs
+        return [padding_for_partial_window(*axis) for axis in axes]
 
     def positions(self, ceil_mode: int = 0) -> list[Tensor]:
         """For each axis, the pixel under each tap of each window, which may lie in the padding.
