@@ -113,12 +113,70 @@ def host_array(spec: TensorSpec, given: Any) -> Array:
     return np.require(array, wanted, ["C", "A", "E"]).view(stored_type(wanted))
 
 
-def gpu_array(spec: TensorSpec, given: Any) -> Any:
-    if not is_on_gpu(given):
-        raise InputError(f"input {spec.name!r} is on the host, while other inputs are on the GPU")
-    if type_of(given) != spec.dtype:
-        raise InputError(f"input {spec.name!r} must be {spec.dtype}, not {type_of(given)}")
-    return given.detach() if _library(given) == "torch" else given
+def detached(array: Any) -> Any:
+    return array.detach() if _library(array) == "torch" else array
+
+
+def snapshot(array: Any) -> Any:
+    """A copy that is complete on return, so that any thread and stream may read it."""
+    if _library(array) == "torch":
+        copy = array.clone()
+        importlib.import_module("torch").cuda.current_stream(array.device).synchronize()
+        return copy
+    copy = array.copy()
+    if _library(array) == "cupy":
+        importlib.import_module("cupy").cuda.get_current_stream().synchronize()
+    return copy
+
+
+def as_sequence(arrays: Any) -> Sequence[Any]:
+    return arrays if isinstance(arrays, tuple | list) else [arrays]
+
+
+def in_order(specs: Sequence[TensorSpec], out: Any) -> Sequence[Any]:
+    """Buffers for all the outputs, from a dict, a sequence, or the only one."""
+    named = isinstance(out, Mapping)
+    complete = (
+        out.keys() == {s.name for s in specs} if named else len(as_sequence(out)) == len(specs)
+    )
+    if not complete:
+        raise InputError(f"there must be one buffer for each output: {_listed(specs)}")
+    return [out[spec.name] for spec in specs] if named else as_sequence(out)
+
+
+def output_buffer(spec: TensorSpec, shape: tuple[int, ...], given: Any, on_gpu: bool) -> Any:
+    """The caller's array, checked, as the runtime writes to it."""
+    name = f"the buffer for output {spec.name!r}"
+    if not hasattr(given, "dtype") or is_on_gpu(given) != on_gpu:
+        raise InputError(
+            f"{name} must be an array on the {'GPU' if on_gpu else 'host'}, like the inputs"
+        )
+    if (type_of(given), tuple(given.shape)) != (spec.dtype, shape):
+        found = f"{type_of(given)}{list(given.shape)}"
+        raise InputError(f"{name} must be {spec.dtype}{list(shape)}, not {found}")
+    if on_gpu:
+        return detached(given)
+    array = as_numpy(spec.name, given)
+    if not (is_same_memory(array, given) and array.flags.carray):
+        raise InputError(f"{name} must be contiguous and writable")
+    return array.view(stored_type(spec.dtype))
+
+
+def is_same_memory(array: Array, given: Any) -> bool:
+    """Whether `array` is a view of the caller's, and not a converted copy."""
+    if _library(given) == "torch":
+        return bool(array.size == 0 or array.ctypes.data == given.data_ptr())
+    return isinstance(given, np.ndarray) and (array.size == 0 or np.may_share_memory(array, given))
+
+
+def any_overlap(outputs: Sequence[Array], inputs: Sequence[Array]) -> bool:
+    others = [*outputs, *inputs]
+    return any(np.may_share_memory(x, y) for i, x in enumerate(outputs) for y in others[i + 1 :])
+
+
+def copy_into(buffer: Any, result: Any) -> None:
+    convert = result_converter([buffer])
+    buffer[...] = result if convert is None else convert(result)
 
 
 def declared_shape(spec: TensorSpec, shape: Sequence[int], *, strict: bool) -> Sequence[int | str]:
@@ -141,7 +199,7 @@ def declared_shape(spec: TensorSpec, shape: Sequence[int], *, strict: bool) -> S
     )
 
 
-def result_converter(given: Sequence[Any], from_gpu: bool) -> Callable[[Any], Any] | None:
+def result_converter(given: Sequence[Any]) -> Callable[[Any], Any] | None:
     """What turns results into arrays of the caller's library, where that is not ours."""
     libraries = [(_library(array), array) for array in given if _library(array)]
     if not libraries:
@@ -149,7 +207,7 @@ def result_converter(given: Sequence[Any], from_gpu: bool) -> Callable[[Any], An
     name, example = libraries[0]
     module: Any = importlib.import_module(name)
     if name == "cupy":
-        return None if from_gpu else module.asarray
+        return lambda result: module.asarray(result)
 
     def to_torch(result: Any) -> Any:
         bits = result.view(f"i{result.dtype.itemsize}")

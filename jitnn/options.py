@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,9 @@ class Options:
     emitter: str = "cuda"
     shapes: Mapping[str, Any] | None = None
     threads: int | None = None
+    memory_limit: int | None = None
+    keep_wide: Collection[str] = ()
+    gpu_features: Collection[str] = ()
     cache: str | os.PathLike[str] | bool | None = None
 
     @classmethod
@@ -46,8 +49,14 @@ class Options:
         self._require("fuse", isinstance(self.fuse, bool), "True or False")
         self._require("emitter", self.emitter == "cuda", "'cuda'")
         self._require("shapes", isinstance(self.shapes, Mapping | None), "a dict")
-        counted = type(self.threads) is int and self.threads >= 1
-        self._require("threads", self.threads is None or counted, "a positive integer")
+        for name in ("threads", "memory_limit"):
+            count = getattr(self, name)
+            positive = type(count) is int and count >= 1
+            self._require(name, count is None or positive, "a positive integer")
+        for name in ("keep_wide", "gpu_features"):
+            names = getattr(self, name)
+            listed = isinstance(names, list | tuple | set | frozenset)
+            self._require(name, listed and all(type(n) is str for n in names), "a list of names")
         is_folder = isinstance(self.cache, str | os.PathLike | bool | None)
         self._require("cache", is_folder, "a folder or False")
         if self.target is not None:

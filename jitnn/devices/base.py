@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitnn.devices.tensor_map import TensorMap
-from jitnn.ir.errors import DeviceError
+from jitnn.ir.errors import DeviceError, OptionError
 from jitnn.ir.target import Target
 
 ALIGNMENT = 256
@@ -35,7 +35,7 @@ class Launch(NamedTuple):
     function: Any
     """What `Device.load` returned."""
     blocks: int
-    """At least 1. On the CPU, a block is one task for one thread."""
+    """At least 1. On the CPU, the most parts that the work is cut into."""
     threads: int
     shared_bytes: int
     """Dynamic shared memory. On the CPU, scratch memory of the thread that runs the block."""
@@ -99,6 +99,8 @@ class Device(ABC):
     """Whether kernels can use any host address, which makes copies needless."""
     checks_accesses = False
     """Whether `Stream.confine` is worth calling."""
+    exchanges_arrays = False
+    """Whether `borrow`, `empty` and `adopt` work."""
 
     @abstractmethod
     def load(self, binary: bytes, name: str, shared_bytes: int) -> Any:
@@ -106,7 +108,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> int:
-        """The address of `size` (at least 1) bytes of device memory, or `DeviceError`."""
+        """The address of `size` (at least 1) bytes of device memory, or `OutOfMemoryError`."""
 
     @abstractmethod
     def free(self, address: int) -> None: ...
@@ -124,3 +126,19 @@ class Device(ABC):
     def encode_tensor_map(self, tensor_map: TensorMap) -> bytes:
         """The 128 bytes that TMA loads take, to be uploaded to a multiple of 64."""
         raise DeviceError(f"{self.name} has no tensor maps")
+
+    def free_bytes(self) -> int:
+        """How much more a device with memory of its own could allocate."""
+        raise NotImplementedError
+
+    def borrow(self, array: Any, stream: Any, *, may_copy: bool = True) -> Any:
+        """A DLPack array, contiguous and aligned at `.data.ptr`, and ready on `stream`."""
+        raise NotImplementedError
+
+    def empty(self, shape: Sequence[int], dtype: Any, stream: Any) -> Any:
+        """A new array that `stream` may write, and that is the caller's once it has."""
+        raise NotImplementedError
+
+    def adopt(self, stream: Any) -> Stream:
+        """A stream of the caller's, from CuPy or torch."""
+        raise OptionError(f"device {self.name} has no streams to choose from")

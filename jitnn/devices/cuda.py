@@ -11,13 +11,16 @@ from jitnn.devices.base import Device, Launch, Stream
 from jitnn.devices.cuda_driver import driver_library, encode_tensor_map, launch_kernel
 from jitnn.devices.nvrtc import INSTALL_HINT, NvrtcCompiler, nvrtc_version
 from jitnn.devices.tensor_map import TensorMap
-from jitnn.ir.errors import DeviceError, InputError, OptionError
+from jitnn.ir.errors import DeviceError, InputError, OptionError, OutOfMemoryError
 from jitnn.ir.target import GpuTarget, gpu_target
 
 _OLDEST_CAPABILITY = 75
 _DEFAULT_SHARED_BYTES = 48 << 10
 _VECTOR_BYTES = 16
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+_DLPACK_NULL_STREAM = 1
+_OUT_OF_MEMORY = 2
+"""The status of that name, in the runtime and in the driver."""
 
 
 class Card(NamedTuple):
@@ -122,13 +125,16 @@ def _on_gpu(
                 if previous != self._index:
                     cuda.runtime.setDevice(previous)
         except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, MemoryError) as error:
-            raise DeviceError(f"{method.__name__} failed on cuda:{self._index}: {error}") from error
+            full = getattr(error, "status", _OUT_OF_MEMORY) == _OUT_OF_MEMORY
+            kind = OutOfMemoryError if full else DeviceError
+            raise kind(f"{method.__name__} failed on cuda:{self._index}: {error}") from error
 
     return call
 
 
 class CudaDevice(Device, _OnGpu):
     shares_host_memory = False
+    exchanges_arrays = True
     target: GpuTarget
 
     def __init__(self, index: int = 0, arch: str | None = None) -> None:
@@ -177,11 +183,21 @@ class CudaDevice(Device, _OnGpu):
         return CudaStream(self._index, self._cupy)
 
     @_on_gpu
+    def adopt(self, stream: Any) -> CudaStream:
+        if not hasattr(stream, "__cuda_stream__"):
+            raise OptionError(f"stream must be a CuPy or torch stream, not {type(stream).__name__}")
+        return CudaStream(self._index, self._cupy, self._cupy.cuda.Stream.from_external(stream))
+
+    @_on_gpu
+    def free_bytes(self) -> int:
+        return int(self._cupy.cuda.runtime.memGetInfo()[0])
+
+    @_on_gpu
     def encode_tensor_map(self, tensor_map: TensorMap) -> bytes:
         return encode_tensor_map(tensor_map)
 
     @_on_gpu
-    def borrow(self, array: Any, stream: CudaStream) -> Any:
+    def borrow(self, array: Any, stream: CudaStream, *, may_copy: bool = True) -> Any:
         """A contiguous, aligned CuPy array of any DLPack array's values, ready on `stream`.
 
         Keep both arrays until the stream's work on them has run.
@@ -192,11 +208,17 @@ class CudaDevice(Device, _OnGpu):
         try:
             # The producer makes our stream wait for its own current one. Ours must not be current
             # yet, or a CuPy producer would see nothing to wait for.
-            view = self._cupy.from_dlpack(array.__dlpack__(stream=stream.native.ptr))
+            view = self._cupy.from_dlpack(
+                array.__dlpack__(stream=stream.native.ptr or _DLPACK_NULL_STREAM)
+            )
         except (BufferError, TypeError) as error:
             raise InputError(f"an array cannot be shared by DLPack: {error}") from error
         if view.flags.c_contiguous and view.data.ptr % _VECTOR_BYTES == 0:
             return view
+        if not may_copy:
+            raise InputError(
+                f"a bound buffer must be contiguous, and aligned to {_VECTOR_BYTES} bytes"
+            )
         with stream.native:
             return view.copy(order="C")
 
@@ -217,10 +239,10 @@ class _Graph(NamedTuple):
 
 
 class CudaStream(Stream, _OnGpu):
-    def __init__(self, index: int, cupy: Any) -> None:
+    def __init__(self, index: int, cupy: Any, native: Any = None) -> None:
         self._index, self._cupy = index, cupy
         self._runtime = cupy.cuda.runtime
-        self.native = cupy.cuda.Stream(non_blocking=True)
+        self.native = cupy.cuda.Stream(non_blocking=True) if native is None else native
 
     @_on_gpu
     def upload(self, device_address: int, host_address: int, size: int) -> None:

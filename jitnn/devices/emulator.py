@@ -123,6 +123,9 @@ class EmulatorDevice(Device):
     def free_host(self, address: int) -> None:
         self._host_memory.free(address)
 
+    def free_bytes(self) -> int:
+        return self._memory.free_bytes
+
     def stream(self) -> EmulatorStream:
         return EmulatorStream(self)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitnn.devices.base import ALIGNMENT
-from jitnn.ir.errors import DeviceError
+from jitnn.ir.errors import DeviceError, OutOfMemoryError
 
 Span = tuple[int, int]
 """An address and a size in bytes."""
@@ -46,7 +46,7 @@ class Snapshot(NamedTuple):
 class AddressSpace:
     def __init__(self, kind: str, capacity: int) -> None:
         self._kind = kind
-        self._free_bytes = capacity
+        self.free_bytes = capacity
         self._allocations: list[Allocation] = []
         self._snapshot: Snapshot | None = None
         # Reentrant, since the garbage collector may free memory at any point.
@@ -55,12 +55,12 @@ class AddressSpace:
     def allocate(self, size: int) -> int:
         assert size > 0
         with self._lock:
-            if size > self._free_bytes:
-                raise DeviceError(
-                    f"out of {self._kind} memory: {size} bytes asked for, {self._free_bytes} free"
+            if size > self.free_bytes:
+                raise OutOfMemoryError(
+                    f"out of {self._kind} memory: {size} bytes asked for, {self.free_bytes} free"
                 )
             allocation = Allocation(size)
-            self._free_bytes -= size
+            self.free_bytes -= size
             self._allocations.insert(self._index_after(allocation.start), allocation)
             self._snapshot = None
         return allocation.start
@@ -71,7 +71,7 @@ class AddressSpace:
             if allocation.start != address:
                 raise DeviceError(f"{address:#x} is not the start of a {self._kind} allocation")
             self._allocations.remove(allocation)
-            self._free_bytes += allocation.data.size
+            self.free_bytes += allocation.data.size
             self._snapshot = None
 
     def find(self, address: int, size: int) -> Allocation:

@@ -30,3 +30,23 @@ class OptionError(JitnnError):
 
 class DeviceError(JitnnError):
     """A device or its compiler is missing, out of memory, or reports a fault."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device, or `memory_limit`, has too little room."""
+
+
+class DeadlineError(JitnnError, TimeoutError):
+    """A call outlasted its timeout."""
+
+
+class Float16OverflowError(JitnnError):
+    """An operand is too large for `precision="float16"`. A plain call recovers from this."""
+
+    def __init__(self, operation: str) -> None:
+        super().__init__(operation)
+        self.operation = operation
+
+    def __str__(self) -> str:
+        remedy = f"pass keep_wide=[{self.operation!r}] to keep it in float32"
+        return f"an operand of {self.operation} overflows float16: {remedy}"

@@ -218,9 +218,9 @@ class TiledView(NamedTuple):
 class Program:
     """A generated kernel, and how to launch it.
 
-    Its record holds the addresses of the kernel's `buffers`, then the values of `sizes`. On a GPU
-    it must be right for any number of blocks, of which `blocks` is the most useful, so that one
-    captured graph serves many shapes. On the CPU it gets exactly `blocks` tasks.
+    Its record holds the addresses of the kernel's `buffers`, then the values of `sizes`. It must
+    be right for any number of blocks, of which `blocks` is the most useful, so that one captured
+    graph serves many shapes.
     """
 
     name: str
@@ -228,8 +228,8 @@ class Program:
     sizes: tuple[Size, ...]
     blocks: Size
     threads: int = 1
-    shared_bytes: Size = 0
-    """Static on a GPU. On the CPU it is each thread's scratch memory, and may be dynamic."""
+    shared_bytes: int = 0
+    """On the CPU, each thread's scratch memory."""
     workspace_bytes: Size = 0
     """If not 0, the record ends with the address of this much uninitialised device memory."""
     counters: int = 0

@@ -13,6 +13,7 @@ from jitnn.ir.kernel import Store
 from jitnn.ops import Tensor
 from jitnn.ops.builder import contents, uniform_value
 from jitnn.ops.leaves import Input, Ramp
+from jitnn.passes.faults import Fault, IndexFault
 from jitnn.passes.layout import Role, Slot, Storage, offset_in, row_major
 
 
@@ -20,7 +21,7 @@ class Memory(dict[Tensor, Storage]):
     """Where each stored value of a plan lies. Inputs and constants get their place on demand."""
 
     def __init__(self) -> None:
-        self.faults: dict[tuple[Tensor, Size], Slot] = {}
+        self.faults: dict[Fault, Slot] = {}
 
     def holds(self, value: Tensor) -> bool:
         if value in self or isinstance(value.op, Input):
@@ -36,10 +37,6 @@ class Memory(dict[Tensor, Storage]):
         self[value] = Storage(slot, offset_in(row_major(value.ndim), value.shape))
         return self[value]
 
-    def fault(self, reader: Tensor, extent: Size) -> Slot:
-        place = str(reader.origins[0]) if reader.origins else reader.op.name
-        return self.faults.setdefault((reader, extent), Slot(Role.FAULT, I64, 1, (place, extent)))
-
 
 class KernelBuilder:
     def __init__(self, memory: Memory) -> None:
@@ -52,6 +49,9 @@ class KernelBuilder:
 
     def buffer(self, slot: Slot) -> sc.Buffer:
         return self.buffers.setdefault(slot, sc.Buffer(len(self.buffers), slot.dtype, slot.count))
+
+    def fault(self, fault: Fault) -> sc.Buffer:
+        return self.buffer(self.memory.faults.setdefault(fault, Slot(Role.FAULT, I64, 1, fault)))
 
     def operands(self, value: Tensor, when: sc.Conditions = ()) -> list[Operand]:
         return [Reader(self, x, value, when) for x in value.inputs]
@@ -100,7 +100,8 @@ class Reader(Operand):
             index = sc.lookup(position, extent)
             if never_negative(index) and never_negative(extent - 1 - index):
                 return index
-        fault = self.builder.buffer(self.builder.memory.fault(self.reader, extent))
+        operation = str(self.reader.origins[0]) if self.reader.origins else self.reader.op.name
+        fault = self.builder.fault(IndexFault(operation, extent))
         return sc.lookup(sc.Checked(position, extent, fault, self.when), extent)
 
 

@@ -29,6 +29,7 @@ from jitnn.ir.index import (
 )
 from jitnn.ir.kernel import Store, WeightLayout
 from jitnn.ir.terms import substitute, walk
+from jitnn.passes.faults import Fault
 
 Order = tuple[int, ...]
 """Axes, from the slowest in memory to the fastest."""
@@ -40,7 +41,7 @@ class Role(Enum):
     WEIGHT = "weight"
     TEMPORARY = "temporary"
     FAULT = "fault"
-    """One int64, where kernels report an index that is out of range."""
+    """One int64, where kernels report what is wrong with a call's data."""
 
 
 @dataclass(eq=False)
@@ -51,13 +52,18 @@ class Slot:
     dtype: DType
     count: Size
     key: Hashable = None
-    """An input's or output's position, a weight's identity, or a fault's (operation, extent)."""
+    """An input's or output's position, a weight's identity, or a `Fault`."""
     contents: Callable[[], Array] | None = None
     """Gives a weight, to be stored in row-major order."""
 
     @property
     def position(self) -> int:
         assert isinstance(self.key, int)
+        return self.key
+
+    @property
+    def fault(self) -> Fault:
+        assert isinstance(self.key, Fault)
         return self.key
 
     @property

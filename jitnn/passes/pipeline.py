@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jitnn.ir.dtypes import BF16, F16
 from jitnn.ir.kernel import Generator
@@ -21,13 +22,21 @@ from jitnn.passes.weights import fold_into_convolution, merge_projections
 _NARROW_TYPES = {"float16": F16, "bfloat16": BF16}
 
 
-def simplify(outputs: Sequence[Tensor], fused: bool, precision: str | None) -> list[Tensor]:
+class Settings(NamedTuple):
+    """The options of the same names."""
+
+    fuse: bool = True
+    precision: str | None = None
+    keep_wide: frozenset[str] = frozenset()
+
+
+def simplify(outputs: Sequence[Tensor], settings: Settings) -> list[Tensor]:
     """The same results from the graph that is best to lower. It depends on no target."""
-    if fused:
+    if settings.fuse:
         outputs = rewrite(outputs, [recognise_composite, fold_into_convolution])
         outputs = merge_projections(rewrite(outputs, [recognise_attention]))
-    if precision in _NARROW_TYPES:
-        outputs = narrow(outputs, _NARROW_TYPES[precision])
+    if settings.precision in _NARROW_TYPES:
+        outputs = narrow(outputs, _NARROW_TYPES[settings.precision], settings.keep_wide)
     return _own_values(outputs)
 
 
@@ -44,8 +53,6 @@ def _own_values(outputs: Sequence[Tensor]) -> list[Tensor]:
     return result
 
 
-def lower(
-    outputs: Sequence[Tensor], generator: Generator, fused: bool, precision: str | None
-) -> list[Step]:
-    partition = fuse([value for value in outputs if 0 not in value.shape], fused)
-    return Lowering(partition, generator.weight_layout, precision == "tf32").run(outputs)
+def lower(outputs: Sequence[Tensor], generator: Generator, settings: Settings) -> list[Step]:
+    partition = fuse([value for value in outputs if 0 not in value.shape], settings.fuse)
+    return Lowering(partition, generator.weight_layout, settings.precision == "tf32").run(outputs)

@@ -7,29 +7,70 @@ puts the casts into the producers' epilogues. All arithmetic stays in float32.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from jitnn import ops
-from jitnn.ir.dtypes import F32, DType
-from jitnn.ir.graph import readers_of, schedule
+from jitnn.ir import scalar as sc
+from jitnn.ir.dtypes import F16, F32, Array, DType
+from jitnn.ir.errors import Float16OverflowError
+from jitnn.ir.graph import Operand, Point, readers_of, schedule
 from jitnn.ops import Tensor
 from jitnn.ops.attend import Attention
 from jitnn.ops.builder import apply
-from jitnn.ops.elementwise import Pointwise
-from jitnn.ops.leaves import Input
+from jitnn.ops.elementwise import Cast, Pointwise
 from jitnn.ops.products import Contraction
 from jitnn.ops.reductions import Normalize
 from jitnn.ops.views import Concat, Pad, View
 from jitnn.ops.windows import Conv, Pool
-from jitnn.passes.rewrite import attributed_to, rebuild
+from jitnn.passes.faults import OverflowFault
+from jitnn.passes.inlining import Reader
+from jitnn.passes.rewrite import attributed_to, rebuild, with_inputs
 
 _MAX_VIEWS = 16
 
 
-def _narrowed_inputs(value: Tensor) -> int:
+@dataclass(frozen=True)
+class Narrow(Cast):
+    """A cast to float16 that reports overflow, on behalf of the operation that asked for it."""
+
+    operation: str
+
+    @property
+    def name(self) -> str:
+        return "cast"
+
+    def element(self, out: Point, inputs: Sequence[Operand]) -> sc.Scalar:
+        (x,) = inputs
+        wide = x.broadcast_to(out)
+        if not isinstance(x, Reader) or not CHECKED:
+            return self.compute(wide)
+        if isinstance(wide, sc.Cast) and wide.operand.dtype == F16:
+            return wide
+        return sc.cast(sc.Narrowed(wide, x.builder.fault(OverflowFault(self.operation))), F32)
+
+    def fold(self, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        with np.errstate(over="raise"):
+            try:
+                return arrays[0].astype(F16)
+            except FloatingPointError:
+                raise Float16OverflowError(self.operation) from None
+
+
+CHECKED = False
+
+
+def _operation(value: Tensor) -> str:
+    return str(value.origins[0]) if value.origins else value.op.name
+
+
+def _narrowed_inputs(value: Tensor, keep_wide: frozenset[str]) -> int:
     """How many of the leading inputs are narrowed."""
-    if not value.inputs or value.inputs[0].dtype != F32 or value.dtype != F32:
+    count = 3 if isinstance(value.op, Attention) else 2 if isinstance(value.op, Contraction) else 0
+    if not count or value.inputs[0].dtype != F32 or value.dtype != F32:
         return 0
-    return 3 if isinstance(value.op, Attention) else 2 if isinstance(value.op, Contraction) else 0
+    return count if keep_wide.isdisjoint([value.op.name, *map(str, value.origins)]) else 0
 
 
 def _moves_data(value: Tensor) -> bool:
@@ -37,8 +78,10 @@ def _moves_data(value: Tensor) -> bool:
     return (isinstance(value.op, View | Concat | Pad) or takes_maximum) and not value.is_constant
 
 
-def _image_activations(outputs: Sequence[Tensor]) -> set[Tensor]:
-    """What convolutions read. Other readers share the narrow copy, unless they lead to a norm.
+def _image_activations(
+    outputs: Sequence[Tensor], keep_wide: frozenset[str]
+) -> dict[Tensor, Tensor]:
+    """What convolutions read, and one of them. All readers share the narrow copy, but for norms'.
 
     A transformer's residual stream, which every layer adds to, thus stays wide.
     """
@@ -51,36 +94,38 @@ def _image_activations(outputs: Sequence[Tensor]) -> set[Tensor]:
             for r in readers[value]
         ):
             stream.add(value)
-    read = {v.inputs[0] for v in values if isinstance(v.op, Conv) and _narrowed_inputs(v)}
-    return {v for v in read - stream if not v.is_constant and not isinstance(v.op, Input)}
+    read = {
+        v.inputs[0]: v for v in values if isinstance(v.op, Conv) and _narrowed_inputs(v, keep_wide)
+    }
+    return {x: conv for x, conv in read.items() if x not in stream and x.needs_kernel and x.inputs}
 
 
-def narrow(outputs: Sequence[Tensor], dtype: DType) -> list[Tensor]:
-    shared = _image_activations(outputs)
+def narrow(outputs: Sequence[Tensor], dtype: DType, keep_wide: frozenset[str]) -> list[Tensor]:
+    shared = _image_activations(outputs, keep_wide)
     narrowed: dict[Tensor, Tensor] = {}
 
-    def narrow_copy(x: Tensor, reader: Tensor, depth: int = _MAX_VIEWS) -> Tensor:
+    def narrow_copy(x: Tensor, product: Tensor, depth: int = _MAX_VIEWS) -> Tensor:
         if x not in narrowed:
-            with attributed_to(x.origins if x.needs_kernel and x.inputs else reader.origins):
+            with attributed_to(x.origins if x.needs_kernel and x.inputs else product.origins):
                 if _moves_data(x) and depth:
-                    narrowed[x] = apply(x.op, *[narrow_copy(y, x, depth - 1) for y in x.inputs])
+                    parts = [narrow_copy(part, product, depth - 1) for part in x.inputs]
+                    narrowed[x] = apply(x.op, *parts)
+                elif dtype == F16 and not (isinstance(x.op, Cast) and x.inputs[0].dtype == F16):
+                    narrowed[x] = apply(Narrow(F16, _operation(product)), x)
                 else:
                     narrowed[x] = ops.cast(x, dtype)
         return narrowed[x]
 
-    def rewritten(value: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:
-        count = _narrowed_inputs(value)
-        if value.is_constant or not (count or shared.intersection(value.inputs)):
-            return None
-        inputs = []
+    def rewritten(value: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:
+        count, inputs = _narrowed_inputs(value, keep_wide), []
         with attributed_to(value.origins):
             for position, old in enumerate(value.inputs):
                 x = new.get(old, old)
                 if position < count:
                     x = narrow_copy(x, value)
                 elif old in shared and isinstance(value.op, Pointwise):
-                    x = ops.cast(narrow_copy(x, value), F32)
+                    x = ops.cast(narrow_copy(x, shared[old]), F32)
                 inputs.append(x)
-            return apply(value.op, *inputs)
+        return with_inputs(value, inputs)
 
     return rebuild(outputs, rewritten)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
+from collections.abc import Callable, Collection
 
 from jitnn.devices.base import Device
+from jitnn.ir.errors import OptionError
 from jitnn.ir.kernel import Generator
 from jitnn.ir.target import GpuTarget, Target, gpu_target
 from jitnn.runtime.cache import DiskCache
 
 EMULATED_ARCH = "sm_90a"
+_FEATURE_NEEDS: dict[str, tuple[str, Callable[[GpuTarget], bool]]] = {
+    "dependent_launch": ("sm_90 or later", lambda target: target.capability >= 90),
+    "wgmma": ("sm_90a", lambda target: target.arch == "sm_90a"),
+    "tma": ("sm_90a", lambda target: target.arch == "sm_90a"),
+}
 
 
 def _best_device() -> str:
@@ -36,6 +44,20 @@ def open_device(name: str, arch: str | None, threads: int | None, cache: DiskCac
     from jitnn.devices.cuda import CudaDevice
 
     return CudaDevice(int(index or 0), arch)
+
+
+def with_features(target: Target, features: Collection[str]) -> Target:
+    """Hopper's instructions are used only on request."""
+    for name in features:
+        if name not in _FEATURE_NEEDS:
+            raise OptionError(f"gpu_features are {', '.join(_FEATURE_NEEDS)}, not {name!r}")
+        need, is_met = _FEATURE_NEEDS[name]
+        if not isinstance(target, GpuTarget) or not is_met(target):
+            found = target.arch if isinstance(target, GpuTarget) else "the CPU"
+            raise OptionError(f"gpu feature {name!r} needs {need}, not {found}")
+    if not isinstance(target, GpuTarget):
+        return target
+    return dataclasses.replace(target, features=target.features | frozenset(features))
 
 
 def generator_for(target: Target) -> Generator:

@@ -4,18 +4,41 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
+import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from jitnn.ir.errors import OptionError
+from jitnn.runtime.files import PARTIAL_SUFFIX, replacing
+
+DEFAULT_LIMIT = 1 << 30
 _CHECKSUM_BYTES = 32
+_OWN_FILE = re.compile(rf"[0-9a-f]{{64}}\.kernel|\.[0-9a-f]{{16}}{re.escape(PARTIAL_SUFFIX)}")
+_ABANDONED_AFTER_SECONDS = 600
+
+
+class Entry(NamedTuple):
+    last_used: float
+    path: Path
+    size: int
 
 
 def default_folder() -> Path:
+    if chosen := os.environ.get("JITNN_CACHE_DIR"):
+        return Path(chosen).expanduser()
     import platformdirs
 
-    return Path(os.environ.get("JITNN_CACHE_DIR") or platformdirs.user_cache_dir("jitnn"))
+    return platformdirs.user_cache_path("jitnn")
+
+
+def default_limit() -> int:
+    given = os.environ.get("JITNN_CACHE_BYTES") or str(DEFAULT_LIMIT)
+    if not re.fullmatch(r"[0-9]{1,20}", given):
+        raise OptionError(f"JITNN_CACHE_BYTES must be a number of bytes, not {given!r}")
+    return int(given)
 
 
 def cache_key(text: str) -> str:
@@ -23,33 +46,41 @@ def cache_key(text: str) -> str:
 
 
 class DiskCache:
-    """An entry is a checksum and then the bytes. Failing to read or write one is only a miss."""
+    """An entry is a checksum and then the bytes. Failing to read or write one is only a miss.
+
+    Processes share a folder without locks: an entry appears and disappears in one step. Files
+    that the cache did not write are left alone.
+    """
 
     def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+        self.folder, self.limit = folder, default_limit()
+        self._room = 0
+        """How much more to write before measuring the folder again."""
 
     def read(self, key: str) -> bytes | None:
         if self.folder is None:
             return None
+        path = self.folder / f"{key}.kernel"
         try:
-            entry = (self.folder / f"{key}.kernel").read_bytes()
+            entry = path.read_bytes()
         except OSError:
             return None
+        with suppress(OSError):
+            os.utime(path)
         checksum, data = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
         return data if checksum == _checksum(key, data) else None
 
     def write(self, key: str, data: bytes) -> None:
-        if self.folder is None:
+        size = _CHECKSUM_BYTES + len(data)
+        if self.folder is None or size > self.limit:
             return
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            handle, partial = tempfile.mkstemp(".partial", dir=self.folder)
-            try:
-                with open(handle, "wb") as file:
-                    file.write(_checksum(key, data) + data)
-                os.replace(partial, self.folder / f"{key}.kernel")
-            finally:
-                Path(partial).unlink(missing_ok=True)
+            with replacing(self.folder / f"{key}.kernel", durable=False) as file:
+                file.write(_checksum(key, data) + data)
+            self._room -= size
+            if self._room < 0:
+                self._trim()
 
     def cached(self, identity: str, build: Callable[[], bytes]) -> bytes:
         key = cache_key(identity)
@@ -58,6 +89,31 @@ class DiskCache:
             data = build()
             self.write(key, data)
         return data
+
+    def entries(self) -> list[Entry]:
+        """Least recently used first, with the files of unfinished writes among them."""
+        found = []
+        for path in self.folder.iterdir() if self.folder and self.folder.exists() else ():
+            if _OWN_FILE.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    found.append(Entry(status.st_mtime, path, status.st_size))
+        return sorted(found)
+
+    def clear(self) -> None:
+        for entry in self.entries():
+            entry.path.unlink(missing_ok=True)
+
+    def _trim(self) -> None:
+        entries, abandoned = self.entries(), time.time() - _ABANDONED_AFTER_SECONDS
+        total, slack = sum(entry.size for entry in entries), self.limit // 16
+        goal = self.limit - slack if total > self.limit else total
+        for entry in entries:
+            unfinished = entry.path.suffix == PARTIAL_SUFFIX
+            if entry.last_used < abandoned if unfinished else total > goal:
+                entry.path.unlink(missing_ok=True)
+                total -= entry.size
+        self._room = min(self.limit - total, slack)  # Other processes use up room too.
 
 
 def _checksum(key: str, data: bytes) -> bytes:

@@ -31,7 +31,7 @@ _GUESSES = (64, 3, 1)
 
 Signature = tuple[tuple[str, TensorType], ...]
 """The inputs of a call by name, with a `Symbol` for each dynamic size."""
-RunStage = Callable[[Stage, Sequence[int], Sequence[Any]], list[Array]]
+RunStage = Callable[[Stage, Sequence[int], Sequence[Any]], Sequence[Array]]
 
 
 class Call(NamedTuple):
@@ -66,8 +66,7 @@ class _NeedsData(Exception):
 class Planner:
     model: Model
     generator: Generator
-    fuse: bool
-    precision: str | None
+    settings: pipeline.Settings
     prepare: Callable[[Stage], None]
     run: RunStage
 
@@ -132,7 +131,7 @@ class Planner:
         graph = Graph(read)
         with graph.active():
             outputs = self._apply_model(call)
-            outputs = pipeline.simplify(outputs, self.fuse, self.precision)
+            outputs = pipeline.simplify(outputs, self.settings)
         graph.read_data, graph.live_values = _refuse_data, tuple
         trace = self._traces[call.signature] = _Trace(graph, outputs, list(scope.guards))
         return trace
@@ -171,7 +170,7 @@ class Planner:
         def stage_for(outputs: Sequence[Tensor], probe_gives_sizes: bool | None) -> Stage:
             stage = _accepting(candidates, route.symbols)
             if stage is None:
-                simplified = pipeline.simplify(replace(outputs, carried), self.fuse, self.precision)
+                simplified = pipeline.simplify(replace(outputs, carried), self.settings)
                 stage = self._stage(simplified, scope)
                 stage.probe_gives_sizes = probe_gives_sizes
                 stage.successors = Recent(_MAX_SUCCESSORS)
@@ -197,7 +196,7 @@ class Planner:
         return route
 
     def _stage(self, outputs: Sequence[Tensor], scope: SizeScope) -> Stage:
-        steps = pipeline.lower(outputs, self.generator, self.fuse, self.precision)
+        steps = pipeline.lower(outputs, self.generator, self.settings)
         programs = dict.fromkeys((step.kernel, step.name) for step in steps)
         generated = {key: self.generator.generate(*key) for key in programs}
         kernels = [PlannedKernel(step, generated[step.kernel, step.name]) for step in steps]

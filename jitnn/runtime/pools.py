@@ -12,7 +12,7 @@ import numpy as np
 
 from jitnn.devices.base import ALIGNMENT
 from jitnn.ir.dtypes import Array
-from jitnn.ir.errors import DeviceError
+from jitnn.ir.errors import OutOfMemoryError
 
 _MAX_IDLE_BLOCKS = 4
 
@@ -37,8 +37,10 @@ class Pool:
     Whatever it still holds is freed by `close`, or when the pool is collected.
     """
 
-    def __init__(self, allocate: Callable[[int], int], free: Callable[[int], None]) -> None:
-        self._allocate, self._free = allocate, free
+    def __init__(
+        self, allocate: Callable[[int], int], free: Callable[[int], None], limit: int | None = None
+    ) -> None:
+        self._allocate, self._free, self.limit = allocate, free, limit
         self._lock = threading.RLock()
         self._held: set[Block] = set()
         self._idle: list[Block] = []
@@ -49,6 +51,11 @@ class Pool:
     @property
     def held_bytes(self) -> int:
         return sum(block.size for block in list(self._held))
+
+    @property
+    def idle_bytes(self) -> int:
+        """Held, but not in use."""
+        return sum(block.size for block in list(self._idle))
 
     def acquire(self, size: int) -> Block:
         size = aligned(max(size, 1))
@@ -61,12 +68,12 @@ class Pool:
             # An outgrown block is seldom wanted again.
             self._drop([block for block in self._idle if block.size < size])
             try:
-                address = self._allocate(size)
-            except DeviceError:
+                address = self._allocate_within_limit(size)
+            except OutOfMemoryError:
                 if not self._idle:
                     raise
-                self._drop(self._idle[:])
-                address = self._allocate(size)
+                self.trim()
+                address = self._allocate_within_limit(size)
             self._held.add(block := Block(address, size))
             self.peak_bytes = max(self.peak_bytes, self.held_bytes)
             return block
@@ -77,6 +84,15 @@ class Pool:
             if block in self._held:
                 self._idle.append(block)
                 self._drop(self._idle[:-_MAX_IDLE_BLOCKS])
+
+    def trim(self) -> None:
+        with self._lock:
+            self._drop(self._idle[:])
+
+    def _allocate_within_limit(self, size: int) -> int:
+        if self.limit is not None and self.held_bytes + size > self.limit:
+            raise OutOfMemoryError(f"{size} more bytes would exceed memory_limit={self.limit}")
+        return self._allocate(size)
 
     def _drop(self, blocks: list[Block]) -> None:
         for block in blocks:

@@ -1,234 +1,191 @@
-"""Runs stages on a device. Each call in flight has a lane: a stream and an arena of its own."""
+"""Runs stages on a device, each call in flight on a lane of its own."""
 
 from __future__ import annotations
 
-import threading
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
-from jitnn.devices.base import Device, Launch
-from jitnn.ir.dtypes import Array
-from jitnn.ir.errors import InputError
-from jitnn.ir.kernel import Program
-from jitnn.ir.target import GpuTarget
+from jitnn.devices.base import ALIGNMENT, Device, Stream
+from jitnn.ir.errors import DeviceError, JitnnError, OutOfMemoryError
 from jitnn.passes.layout import Role
+from jitnn.runtime.binding import Binding
+from jitnn.runtime.budget import BudgetPlacement
+from jitnn.runtime.gate import Gate
+from jitnn.runtime.lanes import BorrowingLane, CopyingLane, HostLane, Lane, Resources
 from jitnn.runtime.library import KernelLibrary
-from jitnn.runtime.placement import WORD, Placement
+from jitnn.runtime.placement import Placement
 from jitnn.runtime.plan import Stage
-from jitnn.runtime.pools import Block, Pool
+from jitnn.runtime.pools import Pool
 from jitnn.runtime.recent import Recent
 from jitnn.runtime.stats import Stats
+from jitnn.runtime.streaming import StreamingLane
 from jitnn.runtime.weights import WeightStore
 
 _MAX_PLACEMENTS = 512
-_MAX_GRAPHS = 64
 
 
 class Scheduler:
-    def __init__(self, device: Device, library: KernelLibrary, stats: Stats) -> None:
-        self.device, self.library, self.stats = device, library, stats
-        self.memory = Pool(device.allocate, device.free)
+    def __init__(
+        self, device: Device, library: KernelLibrary, stats: Stats, memory_limit: int | None = None
+    ) -> None:
+        self.device, self.library = device, library
+        limit = None if device.shares_host_memory else memory_limit
+        self.memory = Pool(device.allocate, device.free, limit)
         self.pinned = Pool(device.allocate_host, device.free_host)
         self.weights = WeightStore(device, self.memory, self.pinned, stats)
-        self.functions: dict[str, Any] = {}
-        """Loaded kernels, by source."""
-        self.counting = threading.Lock()
+        self._functions: dict[str, Any] = {}
+        self._resources = Resources(device, self.memory, self.pinned, self._functions, stats)
         self._placements: Recent[Any, Placement] = Recent(_MAX_PLACEMENTS)
-        self._idle: list[Lane] = []
+        self._idle: dict[bool, list[Lane]] = {False: [], True: []}
+        """By whether they copy."""
+        self._gate = Gate()
+        self._budget: int | None = None
+        """Set once memory has run short. From then on, calls take turns on the streaming lane."""
+        self._streaming: StreamingLane | None = None
+        self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+        self._closed = False
+
+    @property
+    def is_streaming(self) -> bool:
+        return self._budget is not None
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise JitnnError("the engine is closed")
 
     def prepare(self, stage: Stage) -> None:
         """Compile the stage's kernels, meanwhile putting its weights on the device."""
         programs = {kernel.source: kernel.program for kernel in stage.kernels}
-        new = [program for source, program in programs.items() if source not in self.functions]
+        new = [program for source, program in programs.items() if source not in self._functions]
         with self.library.compiling(new):
-            self.weights.provide(stage.slots[Role.WEIGHT])
+            try:
+                with self._gate:
+                    self.require_open()
+                    if self._budget is None:
+                        self.weights.provide(stage.slots[Role.WEIGHT])
+            except OutOfMemoryError as error:
+                self._start_streaming(error)
         for program in new:
-            self.functions[program.source] = self._load(program)
-        self.stats.peak_device_bytes = self.memory.peak_bytes
-
-    def _load(self, program: Program) -> Any:
-        shared = program.shared_bytes if isinstance(program.shared_bytes, int) else 0
-        return self.device.load(self.library.binary(program), program.name, shared)
+            binary, shared = self.library.binary(program), program.shared_bytes
+            self._functions[program.source] = self.device.load(binary, program.name, shared)
+        self._resources.stats.peak_device_bytes = self.memory.peak_bytes
 
     def placement(self, stage: Stage, symbols: Sequence[int], on_device: bool) -> Placement:
         """`on_device` says that the inputs and outputs are arrays in the device's own memory."""
-        key = (stage, *symbols, on_device)
+        key = (stage, *symbols, on_device, self._budget)
         placement = self._placements.get(key)
         if placement is None:
-            placement = self._placements[key] = Placement(
-                stage,
-                list(symbols),
-                self.weights.addresses,
-                copies=not (on_device or self.device.shares_host_memory),
-                any_grid=isinstance(self.device.target, GpuTarget),
-            )
+            with self._gate:
+                self.require_open()
+                if self._budget is None:
+                    copies = not (on_device or self.device.shares_host_memory)
+                    placement = Placement(stage, symbols, self.weights.addresses, copies)
+                else:
+                    placement = BudgetPlacement(stage, symbols, self._budget)
+            self._placements[key] = placement
         return placement
 
-    def run(self, placement: Placement, inputs: Sequence[Any]) -> list[Any]:
+    def bind(
+        self, placement: Placement, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any
+    ) -> Binding:
+        with self._gate:
+            if self._budget is not None:
+                raise OutOfMemoryError("bind needs room on the device for the whole model")
+            lane = self._new_lane(placement, None if stream is None else self.device.adopt(stream))
+            binding = Binding(lane, inputs, outputs)
+            lane.arrange(placement)
+            lane.attach(inputs, outputs)
+            self._bindings.add(binding)
+        return binding
+
+    def _new_lane(self, placement: Placement, stream: Stream | None = None) -> Lane:
+        if self.device.shares_host_memory:
+            return HostLane(self._resources)
+        return (CopyingLane if placement.copies else BorrowingLane)(self._resources, stream)
+
+    def run(
+        self, placement: Placement, inputs: Sequence[Any], outputs: Sequence[Any] | None = None
+    ) -> Sequence[Any]:
         try:
-            lane = self._idle.pop()
+            with self._gate:
+                if self._budget is None:
+                    return self._run_resident(placement, inputs, outputs)
+        except OutOfMemoryError as error:
+            self._start_streaming(error)
+        if not placement.copies:
+            raise NeedsHostArrays
+        placement = self.placement(placement.stage, placement.size_of.symbols, False)
+        with self._gate.alone():
+            self.require_open()
+            self._streaming = self._streaming or StreamingLane(self._resources)
+            return _call(self._streaming, placement, inputs, outputs)
+
+    def _run_resident(
+        self, placement: Placement, inputs: Sequence[Any], outputs: Sequence[Any] | None
+    ) -> Sequence[Any]:
+        self.require_open()
+        idle = self._idle[placement.copies]
+        try:
+            lane = idle.pop()
         except IndexError:
-            lane = Lane(self.device, self.memory, self.pinned)
+            lane = self._new_lane(placement)
         try:
-            if lane.placement is not placement:
-                lane.arrange(placement, self.functions)
-                self.stats.peak_device_bytes = self.memory.peak_bytes
-            if self.device.shares_host_memory:
-                return lane.run_in_place(inputs)
-            with self.counting:
-                self.stats.bytes_to_device += placement.faults_end
-                self.stats.bytes_to_host += placement.staged_end - placement.faults_start
-            return lane.run_copying(inputs) if placement.copies else lane.run_borrowing(inputs)
+            return _call(lane, placement, inputs, outputs)
         finally:
-            self._idle.append(lane)
+            idle.append(lane)
+
+    def _start_streaming(self, cause: OutOfMemoryError) -> None:
+        """Take back all device memory, once the calls in flight have ended, to use as a budget."""
+        if self.device.shares_host_memory or self._bindings:
+            raise cause
+        with self._gate.alone():
+            if self._budget is None:
+                self._drop_lanes()
+                self.weights.release()
+                self.memory.trim()
+                free = self.device.free_bytes() * 15 // 16  # Leave some for the driver.
+                limit = free if self.memory.limit is None else min(free, self.memory.limit)
+                self._budget = limit - limit % ALIGNMENT
+
+    def _drop_lanes(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().release()
 
     def close(self) -> None:
-        self._idle.clear()
-        self.memory.close()
-        self.pinned.close()
+        with self._gate.alone():
+            self._closed = True
+            for binding in list(self._bindings):
+                binding.close()
+            self._drop_lanes()
+            self._streaming = None
+            self._functions.clear()
+            self._placements.clear()
+            self.weights.release()
+            self.memory.close()
+            self.pinned.close()
 
 
-class Lane:
-    def __init__(self, device: Device, memory: Pool, pinned: Pool) -> None:
-        self._device, self._memory, self._pinned = device, memory, pinned
-        self.stream = device.stream()
-        self.placement: Placement | None = None
-        self._arena: Block | None = None
-        self._staging: Block | None = None
-        self._graphs: Recent[Any, Any] = Recent(_MAX_GRAPHS)
-
-    def arrange(self, placement: Placement, functions: dict[str, Any]) -> None:
-        """Lay out the arena and the records for other sizes, and find or capture their graph."""
-        self.placement = None
-        arena, staging = self._reserve(placement)
-        self._base, self._host_base, self._host = arena.address, staging.address, staging.as_bytes()
-        words = self._host[: placement.records_end].view(np.int64)
-        words[:] = placement.words
-        words[placement.in_arena] += arena.address
-        self._words = words.data.cast("B").cast("q")
-        self._host[placement.records_end : placement.counters_end] = 0
-        self._faults = self._host[placement.faults_start : placement.faults_end].data.cast("q")
-        self._host[placement.faults_start : placement.faults_end] = 0
-        stage = placement.stage
-        self._graph = self._graphs.get((stage, placement.grids))
-        if self._graph is None and stage.kernels:
-            launches = [
-                Launch(functions[k.source], blocks, k.program.threads, shared, arena.address + at)
-                for k, (blocks, shared), at in zip(
-                    stage.kernels, placement.grids, placement.record_offsets, strict=True
-                )
-            ]
-            self._graph = self._graphs[stage, placement.grids] = self.stream.capture(launches)
-        if self._device.checks_accesses:
-            self._confine(placement, words.tolist())
-        self._current = self.placement = placement
-
-    def _reserve(self, placement: Placement) -> tuple[Block, Block]:
-        """The arena, and the host memory that stands for its front."""
-        if self._arena is None or self._arena.size < placement.size:
-            self._graphs.clear()
-            outgrown, self._arena = self._arena, None
-            self._arena = _regrown(self._memory, outgrown, placement.size)
-        if self._device.shares_host_memory:
-            return self._arena, self._arena
-        if self._staging is None or self._staging.size < placement.staged_end:
-            outgrown, self._staging = self._staging, None
-            self._staging = _regrown(self._pinned, outgrown, placement.staged_end)
-        return self._arena, self._staging
-
-    def _confine(self, placement: Placement, words: list[int]) -> None:
-        ends = [*placement.record_offsets[1:], placement.records_end]
-        for position, kernel in enumerate(placement.stage.kernels):
-            start, end = placement.record_offsets[position], ends[position]
-            record = words[start // WORD : end // WORD]
-            reads, writes = [(self._base + start, end - start)], []
-            for buffer, address in zip(kernel.loops.buffers, record, strict=False):
-                span = (address, placement.size_of(buffer.size) * buffer.dtype.itemsize)
-                (writes if buffer in kernel.loops.written else reads).append(span)
-            extras = [
-                placement.size_of(kernel.program.workspace_bytes),
-                4 * kernel.program.counters,
-            ]
-            extras = [size for size in extras if size]
-            writes += zip(record[len(record) - len(extras) :], extras, strict=True)
-            self.stream.confine(self._base + start, reads + writes, writes)
-
-    def run_in_place(self, inputs: Sequence[Array]) -> list[Array]:
-        placement, words = self._current, self._words
-        outputs = [np.empty(shape, dtype) for shape, dtype in placement.outputs]
-        for word, position in placement.input_words:
-            words[word] = inputs[position].ctypes.data
-        for word, position in placement.output_words:
-            words[word] = outputs[position].ctypes.data
-        if self._graph is not None:
-            self.stream.replay(self._graph)
-            self.stream.synchronize()
-        self._check_faults()
-        return outputs
-
-    def run_copying(self, inputs: Sequence[Array]) -> list[Array]:
-        placement = self._current
-        slots = placement.stage.slots
-        for slot in slots[Role.INPUT]:
-            array = inputs[slot.position]
-            self._staged(placement.offsets[slot], array)[...] = array
-        self._round_trip()
-        outputs = [np.empty(shape, dtype) for shape, dtype in placement.outputs]
-        for slot in slots[Role.OUTPUT]:
-            array = outputs[slot.position]
-            array[...] = self._staged(placement.offsets[slot], array)
-        return outputs
-
-    def run_borrowing(self, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs and outputs stay where they are, on the GPU."""
-        device: Any = self._device
-        placement, words = self._current, self._words
-        borrowed = {p: device.borrow(inputs[p], self.stream) for _, p in placement.input_words}
-        outputs = [device.empty(shape, dtype, self.stream) for shape, dtype in placement.outputs]
-        for word, position in placement.input_words:
-            words[word] = borrowed[position].data.ptr
-        for word, position in placement.output_words:
-            words[word] = outputs[position].data.ptr
-        self._round_trip()
-        return outputs
-
-    def _staged(self, offset: int, like: Array) -> Array:
-        return np.ndarray(like.shape, like.dtype, self._host.data, offset)
-
-    def _round_trip(self) -> None:
-        placement, stream = self._current, self.stream
-        if self._graph is None:
-            return
-        start = placement.faults_start
-        try:
-            stream.upload(self._base, self._host_base, placement.faults_end)
-            stream.replay(self._graph)
-            if placement.staged_end > start:
-                size = placement.staged_end - start
-                stream.download(self._host_base + start, self._base + start, size)
-        finally:
-            stream.synchronize()
-        self._check_faults()
-
-    def _check_faults(self) -> None:
-        if not any(self._faults):
-            return
-        placement, self.placement = self._current, None  # The next call clears the faults.
-        for slot, index in zip(placement.stage.slots[Role.FAULT], self._faults, strict=True):
-            if index:
-                key: Any = slot.key
-                place, size = key[0], placement.size_of(key[1])
-                raise InputError(
-                    f"{place}: index {index} is out of range for an axis of size {size}"
-                )
+class NeedsHostArrays(Exception):
+    """Tensors are being streamed from the host, so the call must be made again with host arrays."""
 
 
-def _regrown(pool: Pool, outgrown: Block | None, size: int) -> Block:
-    if outgrown is not None:
-        pool.release(outgrown)
-        size = max(
-            size, outgrown.size * 5 // 4
-        )  # Lengths that creep up must not move it each time.
-    return pool.acquire(size)
+def _call(
+    lane: Lane, placement: Placement, inputs: Sequence[Any], outputs: Sequence[Any] | None
+) -> Sequence[Any]:
+    try:
+        if lane.arranged is not placement:
+            lane.arrange(placement)
+        outputs = lane.attach(inputs, outputs)
+        lane.enqueue()
+        lane.wait()
+    except BaseException:
+        lane.arranged = None
+        with suppress(DeviceError):
+            lane.stream.synchronize()  # Nothing may still run on the caller's arrays.
+        raise
+    finally:
+        lane.detach()
+    return outputs

@@ -1,6 +1,9 @@
 """An engine's counters."""
 
+import threading
 from dataclasses import dataclass
+
+_COUNTING = threading.Lock()
 
 
 @dataclass
@@ -10,3 +13,8 @@ class Stats:
     peak_device_bytes: int = 0
     bytes_to_device: int = 0
     bytes_to_host: int = 0
+
+    def count_copy(self, to_device: int = 0, to_host: int = 0) -> None:
+        with _COUNTING:
+            self.bytes_to_device += to_device
+            self.bytes_to_host += to_host

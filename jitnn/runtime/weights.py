@@ -24,6 +24,7 @@ class WeightStore:
         self.addresses: dict[Hashable, int] = {}
         """By slot key."""
         self._borrowed: list[Array] = []
+        self._blocks: list[Block] = []
 
     def provide(self, slots: Iterable[Slot]) -> None:
         missing = {slot.key: slot for slot in slots if slot.key not in self.addresses}
@@ -38,15 +39,20 @@ class WeightStore:
         if array.flags.c_contiguous and array.flags.aligned:
             self._borrowed.append(array)
             self.addresses[slot.key] = array.ctypes.data
-            return
-        block = self._memory.acquire(array.nbytes)
-        block.as_bytes()[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-        self.addresses[slot.key] = block.address
+        else:
+            self._blocks.append(_write(array, self._memory))
+            self.addresses[slot.key] = self._blocks[-1].address
+
+    def release(self) -> None:
+        self.addresses.clear()
+        self._borrowed.clear()
+        while self._blocks:
+            self._memory.release(self._blocks.pop())
 
     def _upload(self, slots: list[Slot]) -> None:
         """Two pinned buffers take turns, so that packing one weight overlaps copying the last."""
         total = sum(aligned(fixed(slot.bytes)) for slot in slots)
-        with ExitStack() as cleanup, ExitStack() as on_failure:
+        with ExitStack() as on_failure, ExitStack() as cleanup:
             block = self._memory.acquire(total)
             on_failure.callback(self._memory.release, block)
             lanes: list[tuple[Block, Any]] = []
@@ -70,9 +76,21 @@ class WeightStore:
                     stream.upload(address + start, staging.address, piece.size)
                 addresses[slot.key] = address
                 address += aligned(data.size)
-                self._stats.bytes_to_device += data.size
+                self._stats.count_copy(to_device=data.size)
             on_failure.pop_all()
+        self._blocks.append(block)
         self.addresses.update(addresses)
+
+
+def write_weight(slot: Slot, pool: Pool) -> Block:
+    """Into a pool whose memory the host can address."""
+    return _write(_contents(slot), pool)
+
+
+def _write(array: Array, pool: Pool) -> Block:
+    block = pool.acquire(array.nbytes)
+    block.as_bytes()[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+    return block
 
 
 def _contents(slot: Slot) -> Array:

@@ -1,0 +1,226 @@
+"""Takes a call from the caller's arrays to its results: checks, plan, placement and scheduler."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from jitnn import feeds
+from jitnn.frontends.base import RANDOM_SEED, Model, TensorSpec
+from jitnn.frontends.function import FunctionModel
+from jitnn.ir.dtypes import Array
+from jitnn.ir.errors import Float16OverflowError, InputError
+from jitnn.ir.sizes import Guard
+from jitnn.options import Options
+from jitnn.passes.pipeline import Settings
+from jitnn.runtime.backends import generator_for, with_features
+from jitnn.runtime.binding import Binding
+from jitnn.runtime.placement import Placement
+from jitnn.runtime.plan import Plan, Stage
+from jitnn.runtime.planner import Call, Planner, Route, symbolic_call
+from jitnn.runtime.recent import Recent
+from jitnn.runtime.scheduler import NeedsHostArrays, Scheduler
+from jitnn.shapes import Range, apply_shapes, cover
+
+T = TypeVar("T")
+_MAX_WARM_SHAPES = 512
+
+
+class _Checked(NamedTuple):
+    call: Call
+    arrays: list[Any]
+    on_gpu: bool
+    convert: Callable[[Any], Any] | None
+    """Gives a result the form of the caller's own arrays."""
+
+
+class Runner:
+    def __init__(self, model: Model, options: Options, scheduler: Scheduler) -> None:
+        self._model, self._scheduler = model, scheduler
+        self._retraceable = isinstance(model, FunctionModel)
+        self.inputs, ranges = apply_shapes(
+            model.inputs, options.shapes or {}, retraceable=self._retraceable
+        )
+        self.target = with_features(scheduler.device.target, options.gpu_features)
+        settings = Settings(options.fuse, options.precision, frozenset(options.keep_wide))
+        self._planner = Planner(
+            model,
+            generator_for(self.target),
+            settings,
+            scheduler.prepare,
+            partial(_run_stage, scheduler),
+        )
+        self._widening = threading.Lock()
+        self._names = [spec.name for spec in self.inputs]
+        self._seeds = itertools.count() if RANDOM_SEED in model.optional_inputs else None
+        self._warm: Recent[tuple[Any, ...], Placement] = Recent(_MAX_WARM_SHAPES)
+        """For the types and shapes of plain NumPy calls that have passed their checks."""
+        self._widening_as_needed(lambda planner: self._build_ahead(planner, ranges))
+
+    def run_warm(self, arrays: Sequence[Any]) -> Sequence[Array] | None:
+        """The short way, for arrays like those of an earlier call."""
+        placement = self._warm.get(_warm_key(arrays))
+        try:
+            return None if placement is None else self._scheduler.run(placement, arrays)
+        except Float16OverflowError:
+            return None
+
+    def run(self, feed: Mapping[str, Any], out: Any = None) -> Sequence[Any]:
+        key: tuple[Any, ...] | None = None
+        if out is None and type(feed) is dict and len(feed) == len(self._names):
+            given = [feed.get(name) for name in self._names]
+            if (results := self.run_warm(given)) is not None:
+                return results
+            key = _warm_key(given)
+        return self._widening_as_needed(partial(self._run, self._check(feed), out, key))
+
+    def deferred(self, feed: Mapping[str, Any]) -> Callable[[], Sequence[Any]]:
+        """The call, for any thread to make later. The caller may change its arrays meanwhile."""
+        checked = self._check(feed)
+        checked = checked._replace(arrays=[feeds.snapshot(x) for x in checked.arrays])
+        return partial(self._widening_as_needed, partial(self._run, checked, None, None))
+
+    def plan(self, feed: Mapping[str, Any]) -> Plan:
+        route = self._widening_as_needed(partial(self._route, self._check(feed)))[0]
+        return Plan(route.stages, route.symbols)
+
+    def bind(self, feed: Mapping[str, Any], out: Any, stream: Any) -> Binding:
+        checked = self._check(feed)
+        for (name, _), array in zip(checked.call.signature, checked.arrays, strict=True):
+            if name in feed and not checked.on_gpu and not feeds.is_same_memory(array, feed[name]):
+                raise InputError(
+                    f"bound input {name!r} must be contiguous, and of the model's type"
+                )
+        route = self._widening_as_needed(lambda planner: planner.route(checked.call, None))
+        if route is None:
+            raise InputError("bind cannot serve a model whose sizes or branches depend on its data")
+        placement = self._scheduler.placement(route.stages[0], route.symbols, checked.on_gpu)
+        outputs = self._buffers(out, placement, checked)
+        if not checked.on_gpu and feeds.any_overlap(outputs, checked.arrays):
+            raise InputError("bound outputs must not overlap each other, or an input")
+        return self._scheduler.bind(placement, checked.arrays, outputs, stream)
+
+    def _run(
+        self, checked: _Checked, out: Any, warm_key: tuple[Any, ...] | None, planner: Planner
+    ) -> Sequence[Any]:
+        route, on_gpu = self._route(checked, planner)
+        placement = self._scheduler.placement(route.stages[-1], route.symbols, on_gpu)
+        buffers = None if out is None else self._buffers(out, placement, checked)
+        direct = buffers is not None and not on_gpu and not checked.on_gpu
+        direct = direct and not feeds.any_overlap(buffers or (), checked.arrays)
+        try:
+            results = self._scheduler.run(placement, route.inputs, buffers if direct else None)
+        except NeedsHostArrays:
+            return self._run(checked, out, warm_key, planner)
+        specs = self._model.outputs
+        if buffers is not None:
+            for buffer, result in zip(buffers, results, strict=True) if not direct else ():
+                feeds.copy_into(buffer, result)
+            return feeds.in_order(specs, out)
+        if any(feeds.stored_type(spec.dtype) != spec.dtype for spec in specs):
+            results = [x.view(spec.dtype) for spec, x in zip(specs, results, strict=True)]
+        elif len(route.stages) == 1 and warm_key and warm_key == _warm_key(checked.arrays):
+            self._warm[warm_key] = placement
+        return results if checked.convert is None else list(map(checked.convert, results))
+
+    def _buffers(self, out: Any, placement: Placement, checked: _Checked) -> list[Any]:
+        specs = self._model.outputs
+        wanted = zip(specs, placement.outputs, feeds.in_order(specs, out), strict=True)
+        return [feeds.output_buffer(s, shape, x, checked.on_gpu) for s, (shape, _), x in wanted]
+
+    def _check(self, feed: Mapping[str, Any]) -> _Checked:
+        self._scheduler.require_open()
+        specs = feeds.given_specs(self.inputs, self._model.optional_inputs, feed)
+        given = [feed[spec.name] for spec in specs]
+        if self._seeds is not None and RANDOM_SEED.name not in feed:
+            specs.append(RANDOM_SEED)
+            given.append(np.array(next(self._seeds), RANDOM_SEED.dtype))
+        pairs = list(zip(specs, given, strict=True))
+        on_gpu = bool(pairs) and self._scheduler.device.exchanges_arrays
+        on_gpu = on_gpu and all(
+            feeds.is_on_gpu(x) and feeds.type_of(x) == s.dtype for s, x in pairs
+        )
+        arrays = [feeds.detached(x) if on_gpu else feeds.host_array(s, x) for s, x in pairs]
+        call = self._call(specs, [tuple(x.shape) for x in arrays])
+        return _Checked(call, arrays, on_gpu, feeds.result_converter(given))
+
+    def _call(self, specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> Call:
+        strict = not self._retraceable
+        return symbolic_call(
+            [
+                (s.name, feeds.stored_type(s.dtype), n, feeds.declared_shape(s, n, strict=strict))
+                for s, n in zip(specs, shapes, strict=True)
+            ]
+        )
+
+    def _route(self, checked: _Checked, planner: Planner) -> tuple[Route, bool]:
+        """Also says whether the arrays stay on the GPU, which needs one stage that fits there."""
+        call, arrays = checked.call, checked.arrays
+        if checked.on_gpu:
+            route = planner.route(call, None)
+            if route is not None and not self._scheduler.is_streaming:
+                return route._replace(inputs=arrays), True
+            named = zip(call.signature, arrays, strict=True)
+            arrays = [np.require(feeds.as_numpy(name, x), None, "C") for (name, _), x in named]
+        route = planner.route(call, arrays)
+        assert route is not None
+        return route, False
+
+    def _widening_as_needed(self, attempt: Callable[[Planner], T]) -> T:
+        """Where float16 overflows, keep that operation in float32 from now on, and try again."""
+        while True:
+            planner = self._planner
+            try:
+                return attempt(planner)
+            except Float16OverflowError as overflow:
+                assert overflow.operation not in planner.settings.keep_wide
+                warnings.warn(f"{overflow}, as this engine does from now on", stacklevel=4)
+                with self._widening:
+                    settings = self._planner.settings
+                    wider = settings._replace(keep_wide=settings.keep_wide | {overflow.operation})
+                    self._planner = dataclasses.replace(planner, settings=wider)
+                    self._warm.clear()
+
+    def _build_ahead(self, planner: Planner, ranges: Mapping[str, Range]) -> None:
+        """Build all that known sizes and ranges need; otherwise validate the model."""
+        specs = [*self.inputs, *([] if self._seeds is None else [RANDOM_SEED])]
+        declared = [spec.shape for spec in specs if spec.shape is not None]
+        if len(declared) < len(specs):
+            return
+        shapes = [[1 if isinstance(size, str) else size for size in shape] for shape in declared]
+        call = self._call(specs, shapes)
+        if any(name not in ranges for name in call.names):
+            planner.validate(call)
+            return
+
+        def guards_at(symbols: list[int]) -> list[Guard]:
+            route = planner.route(call._replace(symbols=tuple(symbols)), None)
+            return [] if route is None else route.stages[0].guards
+
+        cover([ranges[name] for name in call.names], guards_at)
+
+
+def _run_stage(
+    scheduler: Scheduler, stage: Stage, symbols: Sequence[int], inputs: Sequence[Any]
+) -> Sequence[Array]:
+    return scheduler.run(scheduler.placement(stage, symbols, False), inputs)
+
+
+def _warm_key(arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """Empty unless they are all plain NumPy arrays that kernels can read as they are."""
+    key: tuple[Any, ...] = ()
+    for array in arrays:
+        if type(array) is not np.ndarray:
+            return ()
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
+            return ()
+        key += (array.dtype, array.shape)
+    return key

@@ -1,0 +1,46 @@
+"""`Engine.bind`: the lowest-latency route."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from jitnn.ir.errors import DeviceError, JitnnError
+from jitnn.runtime.lanes import Lane
+
+
+class Binding:
+    """A call over fixed buffers, for one thread at a time.
+
+    Calling it reads what the input buffers hold then, and only enqueues the work. The outputs are
+    ready, and errors surface, at `wait`.
+    """
+
+    def __init__(self, lane: Lane, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._lane: Lane | None = lane
+        self._buffers = inputs, outputs
+        self._release = weakref.finalize(self, _release, lane)
+        self._release.atexit = False
+
+    def __call__(self) -> None:
+        self._open_lane().enqueue()
+
+    def wait(self) -> None:
+        self._open_lane().wait()
+
+    def close(self) -> None:
+        self._lane = None
+        self._release()
+
+    def _open_lane(self) -> Lane:
+        if self._lane is None:
+            raise JitnnError("the binding, or its engine, is closed")
+        return self._lane
+
+
+def _release(lane: Lane) -> None:
+    with suppress(DeviceError):
+        lane.stream.synchronize()
+    lane.release()

@@ -1,0 +1,82 @@
+"""The lane that runs a `BudgetPlacement`, moving tensors between host and device as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from jitnn.devices.base import Stream
+from jitnn.passes.layout import Role, Slot
+from jitnn.runtime.budget import BudgetPlacement, Visit
+from jitnn.runtime.lanes import CopyingLane, Resources
+from jitnn.runtime.pools import Block
+from jitnn.runtime.weights import write_weight
+
+
+class StreamingLane(CopyingLane):
+    """It holds the whole budget, so an engine has only one."""
+
+    placement: BudgetPlacement
+
+    def __init__(self, resources: Resources) -> None:
+        super().__init__(resources)
+        self._prefetcher = self.device.stream()
+        self._homes: dict[Hashable, Block] = {}
+        """Packed weights in pinned memory."""
+        self._on_device: dict[Hashable, int] = {}
+
+    def _reserve(self) -> tuple[Block, Block]:
+        if self._arena is None:
+            self._on_device = {}
+            self._arena = self.resources.memory.acquire(self.placement.limit)
+        return self._arena, self._reserve_host()
+
+    def _prepare_launches(self) -> None:
+        placement = self.placement
+        self._queue = self._launches(overlapping=False)
+        self._arrivals: list[list[Visit]] = [[] for _ in self._queue]
+        self._departures: list[list[Visit]] = [[] for _ in self._queue]
+        for visit in placement.visits:
+            if placement.is_copied_in(visit):
+                self._arrivals[visit.arrives].append(visit)
+                self._home(visit.slot)
+            if placement.is_copied_out(visit):
+                self._departures[visit.last].append(visit)
+        before, self._on_device = self._on_device, {}
+        try:
+            for slot, offset in placement.resident.items():
+                if before.get(slot.key) != offset:
+                    self._copy_in(self.stream, slot, offset)
+        finally:
+            self.stream.synchronize()
+        self._on_device = {slot.key: offset for slot, offset in placement.resident.items()}
+
+    def _home(self, slot: Slot) -> int:
+        if slot.role is not Role.WEIGHT:
+            return self._host_base + self.placement.offsets[slot]
+        if slot.key not in self._homes:
+            self._homes[slot.key] = write_weight(slot, self.resources.pinned)
+        return self._homes[slot.key].address
+
+    def _copy_in(self, stream: Stream, slot: Slot, offset: int) -> None:
+        size = self.placement.bytes_of(slot)
+        stream.upload(self._base + offset, self._home(slot), size)
+        self.resources.stats.count_copy(to_device=size)
+
+    def _enqueue_work(self) -> None:
+        placement, stream, prefetcher = self.placement, self.stream, self._prefetcher
+        self._upload(0, placement.faults_end)
+        for position, launch in enumerate(self._queue):
+            early = [visit for visit in self._arrivals[position] if visit.first > position]
+            if early:
+                prefetcher.wait(stream.record())  # Earlier kernels may still be using the room.
+            for visit in self._arrivals[position]:
+                copier = prefetcher if visit.first > position else stream
+                self._copy_in(copier, visit.slot, placement.visits[visit])
+            stream.launch(launch)
+            for visit in self._departures[position]:
+                size = placement.bytes_of(visit.slot)
+                stream.download(self._home(visit.slot), self._base + placement.visits[visit], size)
+                self.resources.stats.count_copy(to_host=size)
+            if early:
+                stream.wait(prefetcher.record())
+        self._download(placement.faults_start, placement.faults_end)
