@@ -24,19 +24,30 @@ def load_model(source: Any, examples: tuple[Any, ...] = ()) -> Model:
 
         return onnx.load(source)
     if not callable(source):
-        rule = "a source must be a path, an onnx.ModelProto or a function"
+        rule = "a source must be a path, an onnx.ModelProto, a torch module or a function"
         raise ModelError(f"{rule}, not {type(source).__name__}")
     function = source.__wrapped__ if isinstance(source, Jitted) else source
     names = parameter_names(function, len(examples))
     return FunctionModel(function, list(map(feeds.example_spec, names, examples)))
 
 
+def _is_from_torch(source: Any) -> bool:
+    """Told without importing torch."""
+    homes = ("torch.nn.modules.module", "torch.export.exported_program")
+    return any(kind.__module__ in homes for kind in type(source).__mro__)
+
+
 def compile(source: Any, *example_inputs: Any, **options: Any) -> Engine:
     """Validate a model, and make an engine that runs it.
 
-    `source` is the path of an ONNX file, an `onnx.ModelProto`, or a function over tensors, which
-    needs example inputs. Kernels are built now if the shapes are known, else at the first call.
+    `source` is the path of an ONNX file, an `onnx.ModelProto` or a `torch.export.ExportedProgram`;
+    or a `torch.nn.Module` or a function over tensors, which need example inputs. Kernels are built
+    now if the shapes are known, else at the first call.
     """
+    if _is_from_torch(source):
+        from jitnn.torch_engine import compile_torch
+
+        return compile_torch(source, example_inputs, options)
     checked = Options.from_keywords(options)
     engine = Engine(load_model(source, example_inputs), checked)
     if example_inputs:

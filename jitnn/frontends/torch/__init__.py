@@ -1,0 +1,1 @@
+"""PyTorch modules and ATen graphs, as models. Importing this imports torch."""

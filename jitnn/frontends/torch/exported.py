@@ -1,0 +1,188 @@
+"""An `ExportedProgram` as the engine sees it."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import tree_unflatten
+
+from jitnn.frontends.base import TensorSpec
+from jitnn.frontends.torch.body import Body
+from jitnn.frontends.torch.parser import NeedsFunctional, parse
+from jitnn.frontends.torch.places import own_path
+from jitnn.frontends.torch.values import (
+    SYMBOLIC,
+    element_type,
+    named_outputs,
+    as_output,
+    spec_of,
+    to_numpy,
+)
+from jitnn.ir import sizes
+from jitnn.ir.dtypes import Array
+from jitnn.ir.errors import InputError, ModelError, UnsupportedError
+from jitnn.ops import Tensor, constant
+from jitnn.ops.builder import known_sizes
+
+
+class Weights:
+    """Copies of a module's tensors as they were when first seen, which every export shares."""
+
+    def __init__(self) -> None:
+        self._by_path: dict[str, Array] = {}
+
+    def keep(self, program: Any) -> dict[str, Callable[[], Tensor]]:
+        """What traces each weight and constant of a program, by its path."""
+        copies: dict[int, Array] = {}
+        traced: dict[str, Callable[[], Tensor]] = {}
+        for path, tensor in {**program.state_dict, **program.constants}.items():
+            if torch.is_tensor(tensor):
+                if tensor.is_meta:
+                    raise ModelError(f"{own_path(path)!r} is on the meta device: it has no values")
+                is_state = path in program.state_dict or path in program.graph_signature.buffers
+                kept = self._by_path.get(path) if is_state else None
+                kept = copies.get(id(tensor)) if kept is None else kept
+                array = copies[id(tensor)] = _copy(tensor) if kept is None else kept
+                if is_state:
+                    self._by_path[path] = array
+                traced[path] = partial(constant, array, key=f"{id(array)}" if is_state else None)
+        return traced
+
+
+def _copy(tensor: Any) -> Array:
+    element_type(tensor)
+    return to_numpy(tensor).copy()
+
+
+class ExportedModel:
+    optional_inputs: Sequence[TensorSpec] = ()
+
+    def __init__(
+        self, program: Any, weights: Weights | None = None, names: Sequence[str] = ()
+    ) -> None:
+        """`names` replace those that the program has for its inputs."""
+        program, self._body = _parsed(program)
+        self._ranges = program.range_constraints
+        self._fixed: dict[Any, Callable[[], Any]] = {}
+        self._fed: dict[Any, str] = {}
+        state, renamed = (weights or Weights()).keep(program), iter(names)
+        for node, spec in zip(self._body.inputs, program.graph_signature.input_specs, strict=True):
+            if spec.kind in (InputKind.CUSTOM_OBJ, InputKind.TOKEN):
+                raise UnsupportedError(f"{node.name!r} is an object or an effect, not a tensor")
+            if spec.kind != InputKind.USER_INPUT:
+                self._fixed[node] = state[spec.target]
+            elif isinstance(node.meta.get("val"), (torch.Tensor, *SYMBOLIC)):
+                self._fed[node] = next(renamed, node.name)
+            else:
+                self._fixed[node] = itertools.repeat(node.meta.get("val")).__next__
+        self._check_effects(program.graph_signature)
+        self._size_names: dict[Any, str] = {}
+        self.inputs: Sequence[TensorSpec] = [
+            spec_of(name, node.meta["val"], self._size_names) for node, name in self._fed.items()
+        ]
+        self._positions = _output_positions(program, self._body)
+        self.outputs: Sequence[TensorSpec] = [
+            spec_of(name, self._body.outputs[position].meta["val"], self._size_names)
+            for name, position in self._positions.items()
+        ]
+        mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in self._body.inputs])
+        shapes = mode and mode.shape_env
+        self._guards = [shapes.replace(guard.expr) for guard in shapes.guards] if shapes else []
+
+    def trace(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        problem = self.misfit(inputs, least_dynamic_size=0)
+        if problem:
+            raise InputError(f"the program was exported for other sizes: {problem}")
+        arguments = self._arguments(inputs)
+        results = self._body.trace(arguments, self._body.symbols_for(arguments))
+        return [as_output(results[position]) for position in self._positions.values()]
+
+    def misfit(self, inputs: Mapping[str, Tensor], least_dynamic_size: int) -> str | None:
+        """What the graph assumes, and the inputs' sizes break.
+
+        Torch traces as if no dynamic size were below 2, but lets programs run on smaller ones.
+        """
+        arguments = self._arguments(inputs)
+        symbols = self._body.symbols_for(arguments)
+        for node, name in self._fed.items():
+            fake = node.meta["val"]
+            for axis, wanted in enumerate(fake.shape if torch.is_tensor(fake) else ()):
+                size, needed = inputs[name].shape[axis], symbols.of(wanted)
+                if not sizes.equal(size, needed):
+                    found, needed = sizes.current(size), sizes.current(needed)
+                    return f"axis {axis} of {name!r} must be {needed}, not {found}"
+        for expression, limits in self._ranges.items():
+            if symbols.knows(expression):
+                low = least_dynamic_size if 0 <= limits.lower <= 2 else limits.lower
+                low = min(low, limits.lower)
+                if not (symbols[expression >= low] and symbols[expression <= limits.upper]):
+                    most = f" to {limits.upper}" if limits.upper.is_Integer else " up"
+                    found = sizes.current(symbols[expression])
+                    return f"{self._named(expression)} must be from {low}{most}, not {found}"
+        for guard in self._guards:
+            if symbols.knows(guard) and not symbols[guard]:
+                return f"{self._named(guard)} must hold"
+        return None
+
+    def _arguments(self, inputs: Mapping[str, Tensor]) -> list[Any]:
+        def argument(node: Any) -> Any:
+            if node in self._fixed:
+                return self._fixed[node]()
+            given = inputs[self._fed[node]]
+            return given if torch.is_tensor(node.meta["val"]) else known_sizes(given)[0]
+
+        return list(map(argument, self._body.inputs))
+
+    def _named(self, expression: Any) -> str:
+        names = {size: sympy.Symbol(name) for size, name in self._size_names.items()}
+        return str(expression.xreplace(names))
+
+    def _check_effects(self, signature: Any) -> None:
+        state = {OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION}
+        changed = [own_path(spec.target) for spec in signature.output_specs if spec.kind in state]
+        if changed:
+            listed = repr(changed[0]) + (f" and {len(changed) - 1} more" if changed[1:] else "")
+            raise UnsupportedError(
+                f"the module changes its own tensors ({listed}), but an engine keeps no state: if "
+                "it is in training mode, call its eval() first; otherwise use torch.compile with "
+                "backend='jitnn'"
+            )
+        names = {node.name: name for node, name in self._fed.items()}
+        for spec in signature.output_specs:
+            if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                warnings.warn(
+                    f"the module writes into its input {names[spec.target]!r}, which an engine "
+                    "leaves unchanged; torch.compile with backend='jitnn' does write it",
+                    stacklevel=2,
+                )
+
+
+def _parsed(program: Any) -> tuple[Any, Body]:
+    """Making a graph functional takes as long as exporting it, and few graphs need it."""
+    try:
+        return program, parse(program.graph_module)
+    except NeedsFunctional:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = program.run_decompositions({})
+        return program, parse(program.graph_module)
+
+
+def _output_positions(program: Any, body: Body) -> dict[str, int]:
+    specs = enumerate(program.graph_signature.output_specs)
+    positions = [position for position, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+    tree = tree_unflatten(positions, program.call_spec.out_spec)
+    named = {
+        name: position
+        for name, position in named_outputs(tree)
+        if isinstance(position, int) and isinstance(body.outputs[position], torch.fx.Node)
+    }
+    if not named:
+        raise ModelError("the module returns no tensors")
+    return named

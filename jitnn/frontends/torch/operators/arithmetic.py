@@ -1,0 +1,182 @@
+"""Elementwise operators, with torch's type promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitnn import ops
+from jitnn.frontends.torch.registry import Result, operator
+from jitnn.frontends.torch.values import Operand, converted, promoted_type
+from jitnn.ir.dtypes import BOOL, F32, FLOATS, HALVES, INTEGERS, U8, DType
+from jitnn.ir.errors import InputError
+from jitnn.ir.functions import convert
+from jitnn.ops import Tensor
+from jitnn.ops.builder import known, known_sizes
+
+
+def _numbers(dtype: DType, *operands: Operand) -> list[Tensor]:
+    """In the type to compute in. Torch does not round a scalar to a tensor's 16 bits."""
+
+    def is_rounded(x: Operand) -> bool:
+        if isinstance(x, Tensor):
+            return not x.ndim and x.dtype != dtype
+        return not isinstance(x, int | float) or float(convert(np.asarray(x), dtype)) != x
+
+    if dtype in HALVES and any(map(is_rounded, operands)):
+        dtype = F32
+    return [converted(x, U8 if dtype == BOOL else dtype) for x in operands]
+
+
+def _unary(names: str, function: Callable[[Tensor], Tensor]) -> None:
+    @operator(names)
+    def unary(x: Tensor, *, result: Result) -> Tensor:
+        return function(*_numbers(result.dtype, x))
+
+
+def _rounding(name: str) -> None:
+    @operator(f"{name} prims.{name}")
+    def rounded(x: Tensor) -> Any:
+        return getattr(ops, name)(x) if x.dtype in FLOATS else x
+
+
+def _binary(names: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @operator(names)
+    def binary(a: Operand, b: Operand, *, result: Result) -> Tensor:
+        return function(*_numbers(result.dtype, a, b))
+
+
+def _bitwise(names: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Logical operators are these too, since their result is bool."""
+
+    @operator(names)
+    def bitwise(a: Operand, b: Operand, *, result: Result) -> Tensor:
+        return function(converted(a, result.dtype), converted(b, result.dtype))
+
+
+def _comparison(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @operator(f"{name} prims.{name}")
+    def compare(a: Operand, b: Operand) -> Tensor:
+        dtype = promoted_type(a, b)
+        dtype = U8 if dtype == BOOL and name not in ("eq", "ne") else dtype
+        return function(converted(a, dtype), converted(b, dtype))
+
+
+_SAME_NAME = (
+    "abs acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p reciprocal relu rsqrt "
+    "sigmoid silu sin sinh sqrt tan tanh"
+)
+for _name in _SAME_NAME.split():
+    _unary(f"{_name} prims.{_name}", getattr(ops, _name))
+_unary("neg prims.neg", ops.negative)
+_unary("sign prims.sign", lambda x: ops.where(ops.isnan(x), 0, ops.sign(x)))
+_unary("log2 prims.log2", lambda x: ops.log(x.astype(np.result_type(x.dtype, F32))) / np.log(2))
+_unary("log10 prims.log10", lambda x: ops.log(x.astype(np.result_type(x.dtype, F32))) / np.log(10))
+_unary("exp2 prims.exp2", lambda x: ops.power(2, x))
+
+for _name in ("ceil", "floor", "round", "trunc"):
+    _rounding(_name)
+
+_binary("mul prims.mul", ops.multiply)
+_binary("pow prims.pow", ops.power)
+_binary("atan2 prims.atan2", ops.atan2)
+_binary("fmod prims.fmod", ops.fmod)
+_binary("remainder prims.remainder", ops.mod)
+_binary("floor_divide", ops.floor_divide)
+_binary("maximum clamp_min prims.maximum", ops.maximum)
+_binary("minimum clamp_max prims.minimum", ops.minimum)
+_binary("fmax prims.fmax", lambda a, b: ops.where(ops.isnan(b) | (a > b), a, b))
+_binary("fmin prims.fmin", lambda a, b: ops.where(ops.isnan(b) | (a < b), a, b))
+_binary("bitwise_left_shift __lshift__ prims.shift_left", ops.left_shift)
+_binary("bitwise_right_shift __rshift__ prims.shift_right_arithmetic", ops.right_shift)
+
+for _name in ("and", "or", "xor"):
+    _spellings = f"bitwise_{_name} logical_{_name} __{_name}__ prims.bitwise_{_name}"
+    _bitwise(_spellings, getattr(ops, f"bitwise_{_name}"))
+
+_comparison("eq", ops.equal)
+_comparison("ne", ops.not_equal)
+_comparison("lt", ops.less)
+_comparison("le", ops.less_equal)
+_comparison("gt", ops.greater)
+_comparison("ge", ops.greater_equal)
+
+
+@operator("bitwise_not logical_not prims.bitwise_not")
+def invert(x: Tensor, *, result: Result) -> Tensor:
+    return ~x.astype(result.dtype)
+
+
+def _scaled(dtype: DType, a: Operand, b: Operand, alpha: Operand) -> list[Tensor]:
+    left, right, factor = _numbers(dtype, a, b, alpha)
+    return [left, right if alpha == 1 else right * factor]
+
+
+@operator("add prims.add")
+def add(a: Operand, b: Operand, alpha: Operand = 1, *, result: Result) -> Tensor:
+    return ops.add(*_scaled(result.dtype, a, b, alpha))
+
+
+@operator("sub prims.sub")
+def subtract(a: Operand, b: Operand, alpha: Operand = 1, *, result: Result) -> Tensor:
+    return ops.subtract(*_scaled(result.dtype, a, b, alpha))
+
+
+@operator("rsub")
+def subtract_from(a: Operand, b: Operand, alpha: Operand = 1, *, result: Result) -> Tensor:
+    return subtract(b, a, alpha, result=result)
+
+
+@operator("div prims.div")
+def divide(a: Operand, b: Operand, rounding_mode: str | None = None, *, result: Result) -> Tensor:
+    operands = _numbers(result.dtype, a, b)
+    if rounding_mode == "floor":
+        return ops.floor_divide(*operands)
+    quotient = ops.divide(*operands)
+    return ops.trunc(quotient) if rounding_mode and quotient.dtype in FLOATS else quotient
+
+
+@operator("clamp hardtanh")
+def clamp(x: Tensor, low: Operand | None, high: Operand | None, *, result: Result) -> Tensor:
+    bounds = [None if bound is None else converted(bound, result.dtype) for bound in (low, high)]
+    return ops.clip(x.astype(result.dtype), *bounds)
+
+
+@operator("where prims.where")
+def where(condition: Tensor, a: Operand, b: Operand, *, result: Result) -> Tensor:
+    return ops.where(condition.astype(BOOL), converted(a, result.dtype), converted(b, result.dtype))
+
+
+@operator("masked_fill")
+def masked_fill(x: Tensor, mask: Tensor, value: Operand, *, result: Result) -> Tensor:
+    return where(mask, value, x, result=result)
+
+
+@operator("gelu")
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    return ops.gelu(x, approximate)
+
+
+@operator("signbit prims.signbit")
+def signbit(x: Tensor) -> Tensor:
+    if x.dtype in FLOATS:
+        return ops.bitcast(x, f"i{x.dtype.itemsize}") < 0
+    return x < 0 if x.dtype != BOOL else ops.zeros(x.shape, BOOL)
+
+
+@operator("isfinite prims.isfinite")
+def isfinite(x: Tensor) -> Tensor:
+    return abs(x) < np.inf if x.dtype in FLOATS else ops.ones(x.shape, BOOL)
+
+
+@operator("item _local_scalar_dense prims.item")
+def item(x: Tensor) -> Any:
+    return known_sizes(x)[0] if x.dtype in INTEGERS else known(x).item()
+
+
+@operator("_assert_scalar")
+def assert_scalar(holds: bool, message: str) -> None:
+    if not holds:
+        raise InputError(message)

@@ -1,0 +1,204 @@
+"""Operators that read or write at positions held in tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from jitnn import ops
+from jitnn.frontends.torch.registry import Arguments, Result, operator
+from jitnn.frontends.torch.values import Operand, converted
+from jitnn.ir import sizes
+from jitnn.ir.dtypes import BOOL, I64, U8
+from jitnn.ir.graph import Shape
+from jitnn.ir.index import Size
+from jitnn.ops import Tensor, sorting
+from jitnn.ops.builder import known_sizes
+from jitnn.ops.creation import coordinates
+from jitnn.ops.indexing import Sources, scatter_at, take_at
+from jitnn.ops.rules import axis_of, broadcast_shape
+
+Indices = Sequence[Tensor | None]
+
+_COMBINERS = {"add": "add", "sum": "add", "multiply": "mul", "prod": "mul"}
+_COMBINERS |= {"amin": "min", "amax": "max"}
+
+
+@operator("embedding", ignores=("padding_idx", "scale_grad_by_freq", "sparse"))
+def embedding(table: Tensor, ids: Tensor) -> Tensor:
+    return ops.take(table, ids)
+
+
+@operator("index_select", needs_axis=True)
+def index_select(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    return ops.take(x, positions, axis)
+
+
+@operator("gather", needs_axis=True, ignores=("sparse_grad",))
+def gather(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    if 0 in positions.shape:
+        return ops.zeros(positions.shape, x.dtype)
+    return ops.take_along_axis(x, positions, axis)
+
+
+def _is_mask(x: Tensor | None) -> bool:
+    return x is not None and x.dtype in (BOOL, U8)
+
+
+def _located(x: Tensor, indices: Indices) -> tuple[Sources, list[Tensor], Shape]:
+    """NumPy's advanced indexing, as the arguments of `take_at`."""
+    picks: list[Tensor | None] = []
+    for index in indices:
+        picks += list(sorting.nonzero(index)) if index is not None and _is_mask(index) else [index]
+    picked = {axis: index for axis, index in enumerate(picks) if index is not None}
+    common = broadcast_shape(*[index.shape for index in picked.values()])
+    kept = [axis for axis in range(x.ndim) if axis not in picked]
+    adjacent = max(picked) - min(picked) + 1 == len(picked)
+    before = kept[: min(picked)] if adjacent else []
+    after = kept[len(before) :]
+    shape = (*[x.shape[axis] for axis in before], *common, *[x.shape[axis] for axis in after])
+    order = [*before, *[None] * len(common), *after]
+    sources = tuple(None if axis in picked else order.index(axis) for axis in range(x.ndim))
+    return sources, [p.reshape(p.shape + (1,) * len(after)) for p in picked.values()], shape
+
+
+@operator("index.Tensor _unsafe_index")
+def index(x: Tensor, indices: Indices) -> Tensor:
+    return take_at(x, *_located(x, indices))
+
+
+def _combined(
+    x: Tensor, sources: Sources, positions: Sequence[Tensor], updates: Tensor, combine: str | None
+) -> Tensor:
+    if x.dtype == BOOL and combine in ("add", "mul"):
+        combine = "max" if combine == "add" else "min"
+    return scatter_at(x, sources, positions, updates, combine)
+
+
+@operator("index_put _unsafe_index_put")
+def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
+    values, (*skipped, last) = values.astype(x.dtype), indices
+    if last is not None and _is_mask(last) and all(index is None for index in skipped):
+        rest = x.ndim - len(skipped) - last.ndim
+        if not accumulate and all(size == 1 for size in values.shape[: values.ndim - rest]):
+            # The same values for every chosen position: no size depends on the mask.
+            fill = values.reshape(values.shape[max(values.ndim - rest, 0) :])
+            return ops.where(last.astype(BOOL).reshape(last.shape + (1,) * rest), fill, x)
+    sources, positions, shape = _located(x, indices)
+    updates = ops.broadcast_to(
+        values.reshape(values.shape[max(values.ndim - len(shape), 0) :]), shape
+    )
+    return _combined(x, sources, positions, updates, "add" if accumulate else None)
+
+
+@operator("scatter", needs_axis=True)
+def scatter(
+    x: Tensor, axis: int, positions: Tensor, source: Operand, reduce: str | None = None
+) -> Tensor:
+    if 0 in positions.shape:
+        return x
+    updates = converted(source, x.dtype)
+    if updates.ndim:
+        updates = updates[tuple(slice(size) for size in positions.shape)]
+    sources = tuple(None if a == axis_of(axis, x.ndim) else a for a in range(x.ndim))
+    updates = ops.broadcast_to(updates, positions.shape)
+    return _combined(x, sources, [positions], updates, _COMBINERS.get(reduce or ""))
+
+
+@operator("scatter_add", needs_axis=True)
+def scatter_add(x: Tensor, axis: int, positions: Tensor, source: Tensor) -> Tensor:
+    return scatter(x, axis, positions, source, "add")
+
+
+@operator("scatter_reduce", needs_axis=True)
+def scatter_reduce(
+    x: Tensor, axis: int, positions: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    if not include_self:
+        # Any update stands for "nothing yet" in a minimum or a maximum.
+        neutral = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, source)
+        x = scatter(x, axis, positions, neutral)
+    if reduce != "mean":
+        return scatter(x, axis, positions, source, reduce)
+    counts = scatter(ops.full(x.shape, int(include_self), I64), axis, positions, 1, "add")
+    total, count = scatter_add(x, axis, positions, source), ops.maximum(counts, 1).astype(x.dtype)
+    return total // count if x.dtype.kind in "iu" else total / count
+
+
+@operator("nonzero")
+def nonzero(x: Tensor) -> Tensor:
+    return sorting.nonzero(x).T
+
+
+@operator("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast_shape(x.shape, mask.shape)
+    whole = ops.broadcast_to(x, shape)
+    return ops.take(whole.reshape(whole.size), sorting.flatnonzero(ops.broadcast_to(mask, shape)))
+
+
+@operator("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if 0 in source.shape:
+        return x
+    chosen = ops.broadcast_to(mask, broadcast_shape(x.shape, mask.shape))
+    earlier = ops.cumsum(chosen.reshape(chosen.size).astype(I64), 0).reshape(chosen.shape) - 1
+    return ops.where(chosen, ops.take(source.reshape(source.size), ops.maximum(earlier, 0)), x)
+
+
+@operator("repeat_interleave.Tensor")
+def repeated_positions(counts: Tensor, total: Size | None) -> Tensor:
+    total = known_sizes(counts.sum())[0] if total is None else total
+    ends = ops.minimum(ops.cumsum(counts.astype(I64), 0), total)
+    return ops.cumsum(scatter(ops.zeros(total + 1, I64), 0, ends, 1, "add"), 0)[:total]
+
+
+def _is_contiguous(arguments: Arguments) -> bool:
+    fake = next(iter(arguments.values()))
+    return bool(fake.is_contiguous()) and statically_known_true(fake.storage_offset() == 0)
+
+
+def _strided_positions(
+    shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Tensor:
+    steps = [coordinates(shape, axis) * stride for axis, stride in enumerate(strides)]
+    return ops.broadcast_to(sum(steps, converted(offset or 0, I64)), shape)
+
+
+@operator("as_strided prims.as_strided", when=_is_contiguous)
+def as_strided(
+    x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Tensor:
+    return ops.take(x.reshape(x.size), _strided_positions(shape, strides, offset))
+
+
+@operator("unfold", needs_axis=True)
+def unfold(x: Tensor, axis: int, length: Size, step: int, *, result: Result) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    starts = ops.arange(0, x.shape[axis] - length + 1, step)
+    windows = ops.take(x, starts[:, None] + ops.arange(length), axis)
+    return ops.moveaxis(windows, axis + 1, -1).reshape(result.shape)
+
+
+def _diagonal(
+    x: Tensor, offset: int, first: int, second: int
+) -> tuple[Sources, list[Tensor], Shape]:
+    first, second = axis_of(first, x.ndim), axis_of(second, x.ndim)
+    starts = {first: max(-offset, 0), second: max(offset, 0)}
+    length = sizes.maximum(sizes.minimum(*[x.shape[a] - n for a, n in starts.items()]), 0)
+    kept = [axis for axis in range(x.ndim) if axis not in starts]
+    sources = tuple(None if axis in starts else kept.index(axis) for axis in range(x.ndim))
+    positions = [ops.arange(length) + starts[axis] for axis in sorted(starts)]
+    return sources, positions, (*[x.shape[axis] for axis in kept], sizes.dimension(length))
+
+
+@operator("diagonal")
+def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    return take_at(x, *_diagonal(x, offset, first, second))
+
+
+@operator("diagonal_scatter")
+def diagonal_scatter(x: Tensor, part: Tensor, offset: int, first: int, second: int) -> Tensor:
+    sources, positions, _ = _diagonal(x, offset, first, second)
+    return scatter_at(x, sources, positions, part.astype(x.dtype), None)

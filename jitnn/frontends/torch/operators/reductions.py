@@ -1,0 +1,138 @@
+"""Operators that combine or order the elements along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from jitnn import ops
+from jitnn.frontends.torch.registry import Result, operator
+from jitnn.frontends.torch.values import converted, promoted_type
+
+from jitnn.ir.dtypes import BOOL, U8, compute_type
+from jitnn.ir.index import Size, product
+from jitnn.ops import Tensor, sorting
+from jitnn.ops.indexing import cumulative
+from jitnn.ops.rules import axes_of
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Tensor, dim: Dims) -> tuple[int, ...]:
+    """An empty list is every axis, too."""
+    return axes_of(None if dim == [] or dim == () else dim, x.ndim)
+
+
+def _reduction(name: str, function: Callable[[Tensor, Sequence[int], bool], Tensor]) -> None:
+    @operator(name, needs_axis=True)
+    def reduce(x: Tensor, dim: Dims = None, keepdim: bool = False, *, result: Result) -> Tensor:
+        return function(x.astype(result.dtype), _axes(x, dim), keepdim)
+
+    @operator(f"prims.{name}", ignores=("output_dtype",))
+    def reduce_listed(x: Tensor, dims: Dims, *, result: Result) -> Tensor:
+        return function(x.astype(result.dtype), axes_of(dims, x.ndim), False)
+
+
+_reduction("sum", ops.sum)
+_reduction("prod", lambda x, *rest: (ops.all if x.dtype == BOOL else ops.prod)(x, *rest))
+_reduction("mean", ops.mean)
+_reduction("amax", ops.max)
+_reduction("amin", ops.min)
+_reduction("logsumexp", ops.logsumexp)
+
+
+def _logical(name: str) -> None:
+    @operator(name, needs_axis=True)
+    def reduce(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        result: Tensor = getattr(ops, name)(x, dim, keepdim)
+        return result
+
+
+def _extreme(name: str) -> None:
+    extreme, position = getattr(ops, name), getattr(ops, f"arg{name}")
+
+    @operator(f"arg{name}", needs_axis=True)
+    def where_extreme(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+        x = x.astype(U8) if x.dtype == BOOL else x
+        found: Tensor = position(x.reshape(x.size), 0) if dim is None else position(x, dim, keepdim)
+        return found.reshape((1,) * x.ndim) if dim is None and keepdim else found
+
+    @operator(f"{name}.dim", needs_axis=True)
+    def along(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+        return [extreme(x, dim, keepdim), where_extreme(x, dim, keepdim)]
+
+    operator(f"{name}.default")(lambda x: extreme(x))
+
+
+_logical("any")
+_logical("all")
+_extreme("max")
+_extreme("min")
+
+
+def _variance_and_mean(
+    x: Tensor, axes: Sequence[int], correction: float | None, keepdim: bool
+) -> list[Tensor]:
+    x = x.astype(compute_type(x.dtype))
+    count = converted(product(x.shape[axis] for axis in axes), x.dtype)
+    freedom = ops.maximum(count - (1 if correction is None else correction), 0)
+    squares = ops.square(x - x.mean(axes, True)).sum(axes, keepdim)
+    return [squares / freedom, x.mean(axes, keepdim)]
+
+
+@operator("var_mean.correction", needs_axis=True)
+def var_mean(x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> list[Tensor]:
+    return _variance_and_mean(x, _axes(x, dim), correction, keepdim)
+
+
+@operator("var.correction", needs_axis=True)
+def var(x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
+    return var_mean(x, dim, correction, keepdim)[0]
+
+
+@operator("prims.var", ignores=("output_dtype",))
+def var_listed(x: Tensor, dims: Dims, correction: float | None) -> Tensor:
+    return _variance_and_mean(x, axes_of(dims, x.ndim), correction, False)[0]
+
+
+@operator("softmax.int _softmax", needs_axis=True, ignores=("half_to_float",))
+def softmax(x: Tensor, dim: int, *, result: Result) -> Tensor:
+    return ops.softmax(x.astype(result.dtype), dim)
+
+
+@operator("_safe_softmax", needs_axis=True)
+def softmax_of_masked(x: Tensor, dim: int, *, result: Result) -> Tensor:
+    """A row that is wholly masked gives zeros, as in `ops.attention`."""
+    weights = softmax(x, dim, result=result)
+    return ops.where(ops.isnan(weights), 0, weights)
+
+
+@operator("log_softmax.int _log_softmax", needs_axis=True, ignores=("half_to_float",))
+def log_softmax(x: Tensor, dim: int, *, result: Result) -> Tensor:
+    return ops.log_softmax(x.astype(result.dtype), dim)
+
+
+def _scan(name: str, function: str) -> None:
+    @operator(name, needs_axis=True)
+    def scan(x: Tensor, dim: int, *, result: Result) -> Tensor:
+        return cumulative(function, x.astype(result.dtype), dim)
+
+
+_scan("cumsum", "add")
+_scan("cumprod", "mul")
+
+
+@operator("topk", needs_axis=True, ignores=("sorted",))
+def top_k(x: Tensor, k: Size, dim: int, largest: bool) -> Sequence[Tensor]:
+    return sorting.top_k(x, k, dim, largest=largest)
+
+
+@operator("sort.default sort.stable", needs_axis=True, ignores=("stable",))
+def sort(x: Tensor, *, dim: int, descending: bool) -> Sequence[Tensor]:
+    return top_k(x, x.shape[dim], dim, descending)
+
+
+@operator("searchsorted.Tensor", when=lambda arguments: arguments["sorter"] is None, ignores=("*",))
+def searchsorted(edges: Tensor, x: Tensor, *, right: bool, side: str | None) -> Tensor:
+    edges = edges if edges.ndim == 1 else ops.expand_dims(edges, -2)
+    edges, x = (converted(v, promoted_type(edges, x[..., None])) for v in (edges, x[..., None]))
+    return (~(x < edges) if right or side == "right" else ~(x <= edges)).sum(-1)

@@ -1,0 +1,238 @@
+"""Finds how to trace each node of an ATen graph, and lists all that it cannot."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from jitnn.frontends.torch import aten, operators  # noqa: F401 (fills the table of operators)
+from jitnn.frontends.torch.body import Body, Node, Step, nodes_in
+from jitnn.frontends.torch.places import first_line, place_of
+from jitnn.frontends.torch.registry import Operator, Result, operator_for
+from jitnn.frontends.torch.symbols import Symbols
+from jitnn.frontends.torch.values import SYMBOLIC, element_type, to_numpy
+from jitnn.ir.errors import UnsupportedError
+from jitnn.ir.index import Expr
+from jitnn.ops import Tensor, constant
+from jitnn.ops.builder import known
+from jitnn.ops.formulas import SIZE_FORMULAS
+
+_SIZE_OPERATORS = {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.floordiv: "floor_divide",
+}
+_SHAPE_QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
+_RANDOM = "it draws random numbers; if the module is in training mode, call its eval() first"
+
+
+class NeedsFunctional(Exception):
+    """The graph writes into a tensor that something else can see."""
+
+
+def parse(module: Any, outputs: Any = None) -> Body:
+    """The part of a `GraphModule` that computes `outputs`, by default its own."""
+    parser = _Parser()
+    body = parser.body(module, outputs)
+    if parser.problems:
+        lines = [
+            f"  {problem}: at {places[0]}" + (f" and {len(places) - 1} more" if places[1:] else "")
+            for problem, places in parser.problems.items()
+        ]
+        raise UnsupportedError("\n".join(["the model uses what jitnn does not support:", *lines]))
+    return body
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self.problems: dict[str, list[str]] = {}
+        self._decomposed: dict[Hashable, Body] = {}
+        self._decomposing: list[Hashable] = []
+        self._blamed: Node = None
+        """The user's node, while its decomposition is parsed."""
+
+    def body(self, module: Any, outputs: Any = None) -> Body:
+        nodes = list(module.graph.nodes)
+        outputs = nodes[-1].args[0] if outputs is None else outputs
+        needed, steps = set(nodes_in(outputs)), []
+        for node in reversed(nodes):
+            if node.op in ("get_attr", "call_function") and (node in needed or _has_effect(node)):
+                needed.update(node.all_input_nodes)
+                steps.append(node)
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        return Body(inputs, [self._checked_step(node, needed) for node in steps[::-1]], outputs)
+
+    def _checked_step(self, node: Node, needed: set[Node]) -> Step:
+        try:
+            for fake in tree_leaves(aten.fake_of([node, *node.all_input_nodes])):
+                if isinstance(fake, torch.Tensor) and node.op == "call_function":
+                    element_type(fake)
+            return self._step(node, needed)
+        except UnsupportedError as error:
+            blamed = self._blamed or node
+            reason = f"it needs {node.target}" if blamed is not node and not str(error) else error
+            problem = f"{blamed.target} ({reason})" if str(reason) else str(blamed.target)
+            places = self.problems.setdefault(problem, [])
+            places += {place_of(blamed)} - set(places)
+            return Step(node, (), lambda *_: None)
+
+    def _step(self, node: Node, needed: set[Node]) -> Step:
+        target = node.target
+        if node.op == "get_attr":
+            held = operator.attrgetter(target)(node.graph.owning_module)
+            if isinstance(held, torch.Tensor):
+                array = to_numpy(held).copy()
+                return Step(node, (), lambda *_: constant(array))
+            body = self.body(held)
+            return Step(node, (), lambda *_: body)
+        if aten.is_pick(node):
+            return Step(node, node.args, lambda given, _: given[0][given[1]])
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            return _control_step(node)
+        if isinstance(target, torch._ops.OpOverload) and _name(target) not in _SHAPE_QUERIES:
+            return self._operator_step(node, needed)
+        if isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)):
+            return _number_step(node)
+        raise UnsupportedError
+
+    def _operator_step(self, node: Node, needed: set[Node]) -> Step:
+        overload = node.target
+        if overload._schema.is_mutable:
+            overload = aten.out_of_place(overload)
+            if overload is None or not _is_private(node.args[0], node):
+                raise NeedsFunctional
+        origin = (_name(overload), place_of(node))
+        mapping = operator_for(overload)
+        if mapping is not None:
+            arguments = aten.named_arguments(overload, node.args, node.kwargs)
+            bound = mapping.bind(arguments)
+            picks = [user.args[1] for user in node.users if user in needed and aten.is_pick(user)]
+            enough = not mapping.first_only or not any(picks)
+            if bound is not None and enough and mapping.when(aten.fake_of(arguments)):
+                return Step(node, bound, _Mapped(mapping, node.meta.get("val")), origin)
+        if torch.Tag.nondeterministic_seeded in overload.tags and not overload._can_decompose():
+            raise UnsupportedError(_RANDOM)
+        body = self._decomposition(overload, node)
+        fake = node.meta["val"]
+
+        def action(operands: Sequence[Any], symbols: Symbols) -> Any:
+            return _typed(body.trace(operands, symbols), fake)
+
+        return Step(node, aten.traced_operands(node), action, origin)
+
+    def _decomposition(self, overload: Any, node: Node) -> Body:
+        key = aten.call_key(overload, node)
+        if key in self._decomposed:
+            return self._decomposed[key]
+        if key in self._decomposing or not aten.can_decompose(overload):
+            raise UnsupportedError
+        outer, self._blamed = self._blamed, self._blamed or node
+        self._decomposing.append(key)
+        reported = sum(map(len, self.problems.values()))
+        try:
+            try:
+                body = self.body(_decomposed(overload, node, functional=False))
+            except NeedsFunctional:
+                body = self.body(_decomposed(overload, node, functional=True))
+        finally:
+            self._blamed = outer
+            self._decomposing.pop()
+        if reported == sum(map(len, self.problems.values())):
+            self._decomposed[key] = body
+        return body
+
+
+def _decomposed(overload: Any, node: Node, *, functional: bool) -> Any:
+    try:
+        return aten.decompose(overload, node, functional=functional)
+    except Exception as error:
+        raise UnsupportedError(f"torch cannot decompose it: {first_line(error)}") from error
+
+
+class _Mapped:
+    """Applies a mapping of the table."""
+
+    def __init__(self, mapping: Operator, fake: Any) -> None:
+        self._mapping, self._fake, self._wants_result = mapping, fake, mapping.takes("result")
+
+    def __call__(self, given: Any, symbols: Symbols) -> Any:
+        (args, named), mapping, fake = given, self._mapping, self._fake
+        if self._wants_result:
+            named = {**named, "result": Result(tree_leaves(fake)[0], symbols)}
+        if mapping.needs_axis:
+            args = [x.reshape(1) if isinstance(x, Tensor) and not x.ndim else x for x in args]
+        value = mapping.function(*args, **named)
+        return _typed([value] if mapping.first_only and isinstance(fake, Sequence) else value, fake)
+
+
+def _typed(value: Any, fake: Any) -> Any:
+    if isinstance(value, Sequence):
+        return [_typed(*pair) for pair in zip(value, fake, strict=False)]
+    if isinstance(value, Tensor) and isinstance(fake, torch.Tensor):
+        return (value if fake.ndim else value.reshape(())).astype(element_type(fake))
+    return value
+
+
+def _name(overload: Any) -> str:
+    return str(overload.overloadpacket.__name__)
+
+
+def _has_effect(node: Node) -> bool:
+    """Batch norm updates its statistics, although its schema does not say so."""
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload):
+        unsure = torch.Tag.maybe_aliasing_or_mutating in target.tags
+        return bool(target._schema.is_mutable or unsure or _name(target) == "_assert_scalar")
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def _is_private(value: Node, writer: Node) -> bool:
+    """Whether nothing but `writer` can see the memory of `value`."""
+    target = value.target
+    if list(value.users) != [writer] or not isinstance(target, torch._ops.OpOverload):
+        return False
+    if target._schema.is_mutable:
+        return True  # Its own operand has passed this test.
+    mapping = operator_for(target)
+    may_alias = mapping.aliases if mapping else target._can_decompose()
+    return not (aten.is_view(target) or may_alias) or _is_private(value.args[0], value)
+
+
+def _number_step(node: Node) -> Step:
+    """Whole-number arithmetic keeps the form of our own sizes, which SymPy's would not."""
+    formula = SIZE_FORMULAS.get(_SIZE_OPERATORS.get(node.target, ""))
+
+    def action(operands: Sequence[Any], symbols: Symbols) -> Any:
+        if formula and all(isinstance(x, int | Expr) for x in operands):
+            return formula(*operands)
+        return symbols.of(node.meta["val"])
+
+    return Step(node, node.args if formula else (), action)
+
+
+def _control_step(node: Node) -> Step:
+    name = node.target.name()
+    if name == "wrap_with_set_grad_enabled":
+        if any(map(_has_effect, _subgraph(node.args[1]).nodes)):
+            raise NeedsFunctional
+        return Step(node, node.args[1:], lambda given, symbols: given[0].trace(given[1:], symbols))
+    if name == "wrap_with_autocast":
+        raise NeedsFunctional
+    if name != "cond":
+        raise UnsupportedError
+
+    def branch(given: Any, symbols: Symbols) -> Any:
+        test, if_true, if_false, operands = given
+        taken = known(test).item() if isinstance(test, Tensor) else test
+        return (if_true if taken else if_false).trace(operands, symbols)
+
+    return Step(node, node.args, branch)
+
+
+def _subgraph(node: Node) -> Any:
+    return operator.attrgetter(node.target)(node.graph.owning_module).graph

@@ -1,0 +1,92 @@
+"""`jitnn.compile` for a PyTorch module or exported program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from jitnn import feeds
+from jitnn.engine import Engine
+from jitnn.frontends.base import TensorSpec
+from jitnn.frontends.torch.exported import ExportedModel
+from jitnn.frontends.torch.module import Arguments, ModuleModel
+from jitnn.ir.errors import InputError
+from jitnn.options import Options
+from jitnn.runtime.planner import Call
+
+
+def compile_torch(source: Any, examples: Sequence[Any], keywords: Mapping[str, Any]) -> Engine:
+    """Keywords that are no option, but that the module takes, are example inputs."""
+    if isinstance(source, torch.export.ExportedProgram):
+        engine = TorchEngine(ExportedModel(source), Options.from_keywords(keywords))
+        if examples:
+            engine.plan(engine.feed_for(examples, {}))
+        return engine
+    module = getattr(source, "_orig_mod", source)  # What torch.compile has wrapped.
+    parameters = inspect.signature(module.forward).parameters
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    options = {field.name for field in dataclasses.fields(Options)}
+    named = {
+        name: x
+        for name, x in keywords.items()
+        if name not in options and (name in parameters or (takes_any and torch.is_tensor(x)))
+    }
+    checked = Options.from_keywords({n: x for n, x in keywords.items() if n not in named})
+    example = Arguments(module, examples, named)
+    if not example.arrays and parameters:
+        raise InputError(f"{type(module).__name__} needs example inputs to be compiled with")
+    specs = [feeds.example_spec(name, x) for name, x in example.arrays.items()]
+    engine = TorchEngine(ModuleModel(module, example, specs), checked)
+    engine.plan(example.arrays)
+    return engine
+
+
+class TorchEngine(Engine):
+    """Takes its inputs as the module does. Several results come as a named tuple."""
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if not all(hasattr(x, "__dlpack__") for x in (*args, *named.values())):
+            args, named = (), self.feed_for(args, named)
+        results = super().__call__(*args, **named)
+        return self._named_results(*results) if type(results) is tuple else results
+
+    def feed_for(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        model = self.model
+        if not isinstance(model, ModuleModel):
+            if len(args) == 1 and isinstance(args[0], Mapping):
+                args, named = (), {**args[0], **named}
+            return feeds.by_name(self.inputs, args, named)
+        given = Arguments(model.module, args, named)
+        for name, setting in given.settings.items():
+            if name not in model.example.settings or model.example.settings[name] != setting:
+                was = repr(model.example.settings.get(name, "its default"))
+                raise InputError(
+                    f"argument {name!r} is no array, so it was fixed as {was} when the module was "
+                    f"compiled, and cannot be {setting!r}"
+                )
+        return given.arrays
+
+    @functools.cached_property
+    def _named_results(self) -> Any:
+        names = [spec.name.replace(".", "_") for spec in self.outputs]
+        return namedtuple("Outputs", names, rename=True)
+
+    def _call(self, specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> Call:
+        """A module's axis is dynamic wherever it differs from the example's."""
+        if isinstance(self.model, ModuleModel):
+            specs = list(map(_loosened, specs, shapes))
+        return super()._call(specs, shapes)
+
+
+def _loosened(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:
+    if spec.shape is None or len(spec.shape) != len(shape):
+        return spec
+    pairs = enumerate(zip(spec.shape, shape, strict=True))
+    loose = (old if isinstance(old, str) or old == new else f"axis{a}" for a, (old, new) in pairs)
+    return dataclasses.replace(spec, shape=tuple(loose))
