@@ -120,7 +120,7 @@ struct WeightedSums {
 // For a tile whose keys are shared by `count` blocks, of at most PARTS. The last to finish gets
 // true, and the normalised result. `rows` holds what each has published, one after another.
 template <int THREADS, int PARTS, bool ZERO_NAN_ROWS, int ROWS, int COLUMNS, int SLICES, bool ALONG>
-INLINE bool join_keys(Results<ROWS, COLUMNS, SLICES, ALONG> results, float* parts,
+INLINE bool join_keys(Results<float, ROWS, COLUMNS, SLICES, ALONG> results, float* parts,
                       const float2* rows, int part, int count, u32* counter) {
   return results.template join<THREADS>(parts, part, count, counter, [&](u32 x) {
     Vec<float, 4> sums[PARTS], result;

@@ -72,6 +72,13 @@ INLINE float one_plus_erf(float x) {
   return x < 0 ? tail : 2 - tail;
 }
 
+// As to_f16, and notes whether a finite value has become infinite.
+INLINE f16 to_f16(float x, bool& overflowed) {
+  constexpr u32 TOO_LARGE = 0x477ff000, INFINITE = 0x7f800000;  // 65520 is the first to round up.
+  overflowed |= 2 * (__float_as_uint(x) - TOO_LARGE) < 2 * (INFINITE - TOO_LARGE);
+  return to_f16(x);
+}
+
 // ---- Integers. They wrap, and a zero divisor gives 0.
 
 template <class T> constexpr bool IS_SIGNED = T(-1) < T(0);

@@ -26,6 +26,7 @@ struct Tile {
   static constexpr int PITCH = 16 * (SWIZZLE > 1 ? SWIZZLE : CHUNKS | 1);
   static constexpr int PANEL = (TRANSPOSED ? DEPTH : ROWS) * PITCH;
   static constexpr int BYTES = SWIZZLE == 8 ? CHUNKS / 8 * PANEL : PANEL;
+  static_assert(!TRANSPOSED || sizeof(T) > 1, "no instruction transposes bytes");
 
   u32 start;
 
@@ -90,7 +91,10 @@ struct Tile {
 };
 
 // How operands are multiplied. Float32 keeps its full accuracy, as three TF32 products.
-enum class Math { F16, BF16, TF32, Float32 };
+enum class Math { F16, BF16, TF32, Float32, I8 };
+
+template <Math> struct SumOf { using Type = float; };
+template <> struct SumOf<Math::I8> { using Type = i32; };
 
 // What mma does, by shuffles and multiply-adds, for types that sm_75's tensor cores lack.
 template <bool PAIRS, int M, int N>
@@ -126,16 +130,18 @@ INLINE void map_words(u32 (&to)[COUNT][EACH], const u32 (&from)[COUNT][EACH], Ch
 template <Math MATH, int ROWS, int COLUMNS>
 struct Sums {
   static constexpr int M = ROWS / 16, N = COLUMNS / 8, COUNT = 4 * M * N;
-  static constexpr bool IN_SOFTWARE = __CUDA_ARCH__ < 800 && MATH != Math::F16;
+  static constexpr bool IN_SOFTWARE = __CUDA_ARCH__ < 800 && MATH != Math::F16 && MATH != Math::I8;
   static constexpr bool SPLIT = MATH == Math::Float32 && !IN_SOFTWARE;
 
-  float values[M][N][4] = {};
+  using Sum = typename SumOf<MATH>::Type;
+
+  Sum values[M][N][4] = {};
   // Tensor cores truncate as they add, so `recent` holds only a short sum of leading parts. The
   // products with trailing parts are kept apart, since an infinite operand makes them NaN.
   float recent[SPLIT ? M : 1][SPLIT ? N : 1][4] = {};
   float trailing[SPLIT ? M : 1][SPLIT ? N : 1][4] = {};
 
-  METHOD float& operator[](int x) { return values[x / (4 * N)][x / 4 % N][x % 4]; }
+  METHOD Sum& operator[](int x) { return values[x / (4 * N)][x / 4 % N][x % 4]; }
 
   METHOD void add(const u32 (&a)[M][4], const u32 (&b)[N][2]) {
     u32 other_a[M][4], other_b[N][2];
@@ -155,7 +161,7 @@ struct Sums {
       map_words(other_a, a, rounded), map_words(other_b, b, rounded);
       mma<Mma::TF32>(values, other_a, other_b);
     } else {
-      mma<MATH == Math::F16 ? Mma::F16 : Mma::BF16>(values, a, b);
+      mma<MATH == Math::I8 ? Mma::S8 : MATH == Math::F16 ? Mma::F16 : Mma::BF16>(values, a, b);
     }
   }
 
@@ -205,15 +211,15 @@ struct Sums {
 
 // Sums in shared memory, from where the epilogue reads them in the order of its own stores. Warps
 // that shared the depth each fill one of SLICES.
-template <int ROWS, int COLUMNS, int SLICES, bool ALONG_ROWS = false>
+template <class Sum, int ROWS, int COLUMNS, int SLICES, bool ALONG_ROWS = false>
 struct Results {
   static constexpr int LINES = ALONG_ROWS ? COLUMNS : ROWS, LENGTH = ALONG_ROWS ? ROWS : COLUMNS;
   static constexpr int PITCH = LENGTH + (ALONG_ROWS ? 4 : 8), SLICE = LINES * PITCH;
   static constexpr int SIZE = ROWS * COLUMNS;
 
-  float* start;
+  Sum* start;
 
-  static METHOD Results at_byte(u32 offset) { return {shared_memory<float>() + offset / 4}; }
+  static METHOD Results at_byte(u32 offset) { return {shared_memory<Sum>() + offset / 4}; }
 
   static METHOD int offset(int row, int column) {
     return ALONG_ROWS ? column * PITCH + row : row * PITCH + column;
@@ -221,34 +227,34 @@ struct Results {
 
   // Takes 16 rows of an accumulator, from its tile `first` on, as far as there is room.
   template <int N>
-  METHOD void put(const float (&sums)[N][4], int row, int column, int slice, int first = 0) const {
-    float* corner = start + slice * SLICE + offset(row + lane() / 4, column + lane() % 4 * 2);
+  METHOD void put(const Sum (&sums)[N][4], int row, int column, int slice, int first = 0) const {
+    Sum* corner = start + slice * SLICE + offset(row + lane() / 4, column + lane() % 4 * 2);
     UNROLLED for (int x = 0; x < 2 * N && x < COLUMNS / 4; ++x) {
       const int j = x / 2, half = x % 2;
-      float* to = corner + offset(8 * half, 8 * j);
-      const Vec<float, 2> pair = {{sums[first + j][2 * half], sums[first + j][2 * half + 1]}};
+      Sum* to = corner + offset(8 * half, 8 * j);
+      const Vec<Sum, 2> pair = {{sums[first + j][2 * half], sums[first + j][2 * half + 1]}};
       if constexpr (ALONG_ROWS) to[0] = pair[0], to[PITCH] = pair[1];
       else store_vec(to, pair);
     }
   }
 
   template <int M, int N>
-  METHOD void put(const float (&sums)[M][N][4], int row, int column, int slice) const {
+  METHOD void put(const Sum (&sums)[M][N][4], int row, int column, int slice) const {
     UNROLLED for (int i = 0; i < M; ++i) put(sums[i], row + 16 * i, column, slice);
   }
 
   template <int WIDTH, int COUNT>
-  static METHOD Vec<float, WIDTH> total(const float* first, int stride) {
-    Vec<float, WIDTH> sum = load_vec<WIDTH>(first);
+  static METHOD Vec<Sum, WIDTH> total(const Sum* first, int stride) {
+    Vec<Sum, WIDTH> sum = load_vec<WIDTH>(first);
     UNROLLED for (int other = 1; other < COUNT; ++other) {
-      const Vec<float, WIDTH> more = load_vec<WIDTH>(first + other * stride);
+      const Vec<Sum, WIDTH> more = load_vec<WIDTH>(first + other * stride);
       UNROLLED for (int e = 0; e < WIDTH; ++e) sum[e] += more[e];
     }
     return sum;
   }
 
   template <int WIDTH>
-  METHOD Vec<float, WIDTH> get(int row, int column) const {
+  METHOD Vec<Sum, WIDTH> get(int row, int column) const {
     return total<WIDTH, SLICES>(start + offset(row, column), SLICE);
   }
 
@@ -260,20 +266,20 @@ struct Results {
         visit(i, x, start + x / LENGTH * PITCH + x % LENGTH);
   }
 
-  // For a tile that `count` blocks share. Each leaves its sums in `parts`, SIZE floats apiece. The
+  // For a tile that `count` blocks share. Each leaves its sums in `parts`, SIZE apiece. The
   // last to finish gets true, with its own sums replaced by `gather(x)` for x = 0, 4, 8...
   template <int THREADS, class Gather>
-  METHOD bool join(float* parts, int part, int count, u32* counter, Gather gather) const {
-    each_place<THREADS>([&](int, u32 x, float* own) {
+  METHOD bool join(Sum* parts, int part, int count, u32* counter, Gather gather) const {
+    each_place<THREADS>([&](int, u32 x, Sum* own) {
       store_vec(parts + part * SIZE + x, total<4, SLICES>(own, SLICE));
     });
     if (!is_last_block(counter, count)) return false;
     // All loads come first, since none would move past a store.
-    Vec<float, 4> sums[SIZE / (4 * THREADS) + 1];
-    each_place<THREADS>([&](int i, u32 x, float*) { sums[i] = gather(x); });
-    each_place<THREADS>([&](int i, u32, float* own) {
+    Vec<Sum, 4> sums[SIZE / (4 * THREADS) + 1];
+    each_place<THREADS>([&](int i, u32 x, Sum*) { sums[i] = gather(x); });
+    each_place<THREADS>([&](int i, u32, Sum* own) {
       UNROLLED for (int s = 0; s < SLICES; ++s)
-        store_vec(own + s * SLICE, s ? Vec<float, 4>{} : sums[i]);
+        store_vec(own + s * SLICE, s ? Vec<Sum, 4>{} : sums[i]);
     });
     __syncthreads();
     return true;
@@ -281,7 +287,7 @@ struct Results {
 
   // Adds the parts in a fixed order, whichever block does it.
   template <int THREADS, int PARTS>
-  METHOD bool add_parts(float* parts, int part, u32* counter) const {
+  METHOD bool add_parts(Sum* parts, int part, u32* counter) const {
     auto gather = [&](u32 x) { return total<4, PARTS>(parts + x, SIZE); };
     return join<THREADS>(parts, part, PARTS, counter, gather);
   }

@@ -42,6 +42,17 @@ def test_views_that_break_vectors_or_not(gpu_device, randn, view):
     np.testing.assert_array_equal(actual, view(np, x) + 1)
 
 
+@pytest.mark.parametrize("dtype", [F32, F16, np.dtype(np.int8), np.dtype(np.float64)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 72, 136), (2, 67, 19)])
+def test_transposes_go_through_shared_tiles(gpu_device, randn, shape, dtype):
+    x, y = (20 * randn(*shape)).astype(dtype), randn(*shape).mT.astype(dtype, order="C")
+
+    actual, source = run_one(lambda x, y: x.mT - y, x, y, device=gpu_device)
+
+    assert "transposes" in source
+    np.testing.assert_array_equal(actual, x.mT - y)
+
+
 def test_gathered_rows_are_vectors_and_a_bad_position_is_reported(gpu_device, randn):
     table, positions = randn(11, 24), np.array([3, -1, 0, 10, -11])
     engine = jitnn.compile(lambda i: ops.take(table, i, 0), positions, device=gpu_device)

@@ -6,7 +6,7 @@ import pytest
 import jitnn
 from jitnn import ops
 from jitnn.codegen.cuda import matmul, tiling
-from jitnn.ir.dtypes import BF16, F16, F32
+from jitnn.ir.dtypes import BF16, F16, F32, I32
 from tests.cuda.checks import assert_close, convolution, run, run_one, wide
 
 LARGEST = np.finfo(F32).max
@@ -114,7 +114,7 @@ def test_blocks_that_share_the_depth_give_the_same_bits_each_time(gpu_device, ra
 
 
 @pytest.mark.parametrize("is_constant", [True, False])
-@pytest.mark.parametrize(("rows", "depth"), [(1, 768), (3, 203), (4, 20_000)])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 768), (2, 37), (3, 203), (4, 20_000)])
 def test_few_rows_are_dot_products(gpu_device, randn, rows, depth, is_constant):
     x, weight, bias = (
         randn(rows, depth, dtype=F16),
@@ -147,6 +147,22 @@ def test_convolution(gpu_device, randn, dtype, channels, window, stride, padding
 
     assert any("sums.multiply" in kernel.source for kernel in kernels)
     assert_close(actual, convolution(np.moveaxis(x, 3, 1), weight, stride, padding))
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize(("rows", "depth"), [(2, 96), (33, 70), (70, 208), (20, 9000)])
+def test_int8_products_are_exact(gpu_device, rows, depth, is_constant):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-128, 128, shape, np.int8) for shape in [(rows, depth), (depth, 44)])
+    a[0], b[:, 0] = -127, 127  # A sum that float32 cannot hold.
+
+    if is_constant:
+        actual, source = run_one(lambda a: ops.matmul(a, b, dtype=I32), a, device=gpu_device)
+    else:
+        actual, source = run_one(lambda a, b: ops.matmul(a, b, dtype=I32), a, b, device=gpu_device)
+
+    assert ("Math::I8" in source) == (rows > 4)
+    np.testing.assert_array_equal(actual, a.astype(I32) @ b.astype(I32))
 
 
 def test_tf32_is_used_only_when_asked_for(gpu_device, randn):

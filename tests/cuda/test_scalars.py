@@ -120,7 +120,7 @@ def test_operators_keep_their_grouping(gpu_device, randn):
 
     def formula(a, b, c, where=ops.where):
         chosen = where((a < b) ^ (b < c) | (a < 0) & ~(c < 0), -(a - b), where(a < c, a, -1.5))
-        return a - (b - c), a / (b * c), -(-a) * (b + c), (a - -2.0) / (b / c), chosen * 2
+        return a - (b - c), a / (b * c), -(-a * b) * (b + c), (a - -2.0) / (b / c), chosen * 2
 
     results, _ = run(lambda a, b, c: formula(a, b, c), a, b, c, device=gpu_device)
 

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes
+from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.operands import (
     Operand,
     in_one_type,
@@ -73,10 +74,10 @@ class _AttentionWriter:
         self.depth = Axis.of(kernel.depth, "k", 0, _padded(kernel.depth))
         self.channels = Axis.of(kernel.channel, "channel", 0, _padded(kernel.channel))
         self.schedule = schedule = self._split_keys(self._fit(self._preferred_schedule()))
-        self.writer = Writer(kernel, target, WARP * schedule.row_warps * schedule.slices)
-        self.row_tile = Var("row_tile", ceil_div(kernel.row.extent, schedule.rows))
-        self.part = Var("part", schedule.parts)
-        self.step = Var("step", ceil_div(kernel.key.extent, schedule.keys))
+        self.writer = Writer(kernel, target, WARP * schedule.row_warps * schedule.slices, 1)
+        self.row_tile = Local("row_tile", ceil_div(kernel.row.extent, schedule.rows))
+        self.part = Local("part", schedule.parts)
+        self.step = Local("step", ceil_div(kernel.key.extent, schedule.keys))
         self.pipeline = Pipeline(self.writer, self.step, _STAGES, schedule.in_groups)
 
     def _preferred_schedule(self) -> Schedule:
@@ -184,7 +185,7 @@ class _AttentionWriter:
             return self.step
         part, tiles = writer.known[self.part], writer.let(kind, "key_tiles", tiles)
         sharing = f"{tiles} > {_MOST_STEPS_ALONE} ? {writer.at_most(tiles, schedule.parts)} : 1"
-        parts = Var("parts", schedule.parts + 1)
+        parts = Local("parts", schedule.parts + 1)
         count = writer.define(parts, sharing)
         writer.line(f"if ({part} >= {count}) continue;")
         self.pipeline.shorten(
@@ -227,7 +228,7 @@ class _AttentionWriter:
     def _store(self, rows: Axis, place: str, tile: Index) -> None:
         """`place` is the warp's first row and its slice."""
         writer, schedule = self.writer, self.schedule
-        epilogue = Epilogue(writer, self.kernel.stores, rows, self.channels, schedule.slices)
+        epilogue = Epilogue(writer, rows, self.channels, schedule.slices)
         epilogue.declare_results()
         exchange = writer.allocate_shared(schedule.rows * schedule.slices * _ROW_SUMMARY_BYTES)
         summaries = f"shared_memory<float2>() + {exchange // _ROW_SUMMARY_BYTES}"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jitnn.codegen.cuda.indices import Local
+from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.sweeps import Axis, Supplied, Team, early_loads, tile_sweep
-from jitnn.codegen.cuda.vectors import accesses, best_run, is_sequential, widest_dividing
+from jitnn.codegen.cuda.vectors import Run, accesses, best_run, is_sequential, widest_dividing
 from jitnn.codegen.cuda.writer import Writer
 from jitnn.ir.index import Index, Var
-from jitnn.ir.kernel import ACCUMULATOR, Store
+from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, Store
 from jitnn.ir.terms import Term, substitute
 
 _WIDEST_RUN = 8
@@ -23,34 +25,38 @@ def results_bytes(rows: int, columns: int, slices: int) -> int:
     return 4 * slices * max(rows * (columns + 8), columns * (rows + 4))
 
 
+def store_run(stores: Sequence[Store], row: Var, column: Var, widest: int = _WIDEST_RUN) -> Run:
+    """Along the axis that most of the stored memory runs along."""
+    votes = sum(is_sequential(x, row) - is_sequential(x, column) for x in stores)
+    along = row if votes > 0 else column
+    return best_run(accesses(stores), along, widest_dividing(along.extent, widest))
+
+
 class Epilogue:
     """Threads take runs in the order of the stored memory, so accesses are wide and coalesced."""
 
     def __init__(
         self,
         writer: Writer,
-        stores: Sequence[Store],
         rows: Axis,
         columns: Axis,
         slices: int,
         team: Team | None = None,
     ) -> None:
         # The loaders have their own places in the tile, so these are variables of their own.
-        renamed = {x.var: Var(f"stored_{x.name}", x.var.extent) for x in (rows, columns)}
+        renamed = {x.var: Local(f"stored_{x.name}", x.var.extent) for x in (rows, columns)}
         self.rows, self.columns = (x._replace(var=renamed[x.var]) for x in (rows, columns))
-        self.sum = Supplied(ACCUMULATOR, tuple(renamed.values()))
-        self.stores = substitute(tuple(stores), {**renamed, ACCUMULATOR: self.sum})
+        kernel = writer.kernel
+        accumulator = kernel.accumulator if isinstance(kernel, MatmulKernel) else ACCUMULATOR
+        self.sum = Supplied(accumulator, tuple(renamed.values()))
+        self.stores = substitute(kernel.stores, {**renamed, accumulator: self.sum})
         self.writer, self.slices = writer, slices
-        votes = (
-            is_sequential(x, self.rows.var) - is_sequential(x, self.columns.var)
-            for x in self.stores
-        )
-        self.along_rows = sum(votes) > 0
-        lines, along = (self.columns, self.rows) if self.along_rows else (self.rows, self.columns)
         team, widest = team or Team.block(writer), _WIDEST_RUN
         while widest > 1 and rows.length * columns.length % (widest * team.size):
             widest //= 2
-        run = best_run(accesses(self.stores), along.var, widest_dividing(along.extent, widest))
+        run = store_run(self.stores, self.rows.var, self.columns.var, widest)
+        self.along_rows = run.var is self.rows.var
+        lines, along = (self.columns, self.rows) if self.along_rows else (self.rows, self.columns)
         self.sweep = tile_sweep(writer, team, lines, along, run.width, run)
         self._held: dict[Term, str] = {}
 
@@ -62,7 +68,9 @@ class Epilogue:
         """Declare `results`, at a byte of shared memory."""
         writer, shape = self.writer, (self.rows.length, self.columns.length, self.slices)
         writer.use_shared(results_bytes(*shape))
-        arguments = ", ".join(map(str, shape)) + ", true" * self.along_rows
+        arguments = (
+            ", ".join([type_name(self.sum.dtype), *map(str, shape)]) + ", true" * self.along_rows
+        )
         writer.section("The sums go through shared memory, into the order of the stores.")
         writer.line(f"const auto results = Results<{arguments}>::at_byte({writer.index(start)});")
 
@@ -70,7 +78,7 @@ class Epilogue:
         """Do the stores, once `results` is complete."""
         writer, sweep = self.writer, self.sweep
         self._preload(_LATE_REGISTERS)
-        has_arrays = any("[i]" in name for name in self._held.values())
+        has_arrays = not all(map(sweep.is_fixed, self._held))
         is_short = sweep.steps * sweep.run.width <= _UNROLLED_POINTS
         at_once = None if has_arrays or is_short else _UNROLLED_POINTS // 2 // sweep.run.width
         with writer.only_if(sweep.takes_part), sweep.loop(at_once), writer.only_if(sweep.inside()):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from jitnn.codegen.cuda.source import Source
@@ -18,12 +20,15 @@ from jitnn.ir.index import (
     Monomial,
     Size,
     Var,
+    flatten,
     free_variables,
     never_negative,
     polynomial,
     product,
+    stride,
     with_remainders,
 )
+from jitnn.ir.terms import Term
 
 _LONGEST_INLINE_QUOTIENT = 24
 
@@ -79,6 +84,30 @@ def as_ranges(conditions: Sequence[Index]) -> list[tuple[Index, Size | None]]:
     return ranges
 
 
+class Local(Var):
+    """A variable of a schedule. It differs from a kernel's variable of the same name and extent."""
+
+    @cached_property
+    def rank(self) -> str:
+        return f"{self.name}<{self.extent} local"
+
+
+@dataclass(eq=False)
+class _Flattened(Term):
+    """Known while `axes` are the coordinates of `position`."""
+
+    axes: tuple[Var, ...]
+    position: Var
+
+    def rejoined(self, x: Index) -> Index:
+        """x in terms of the position, if it walks through the axes as that does."""
+        step = stride(x, self.axes[-1]) if self.axes[0] in free_variables([x]) else None
+        if step is None:
+            return x
+        rest = x - step * flatten(self.axes, [axis.extent for axis in self.axes])
+        return rest + step * self.position if free_variables([rest]).isdisjoint(self.axes) else x
+
+
 class IndexPrinter(Source):
     def __init__(self, index_type: str) -> None:
         super().__init__()
@@ -112,11 +141,15 @@ class IndexPrinter(Source):
                 self.bind(axis, value.code)
             else:
                 self.define(axis, value.code)
+        if len(axes) > 1:
+            self.known[_Flattened(tuple(axes), position)] = self.known[position]
 
     def index(self, x: Index) -> str:
         return self.index_text(x).code
 
     def index_text(self, x: Index, as_int64: bool = False) -> Text:
+        for flattened in [term for term in self.known if isinstance(term, _Flattened)]:
+            x = flattened.rejoined(x)
         signed: list[tuple[bool, Text]] = []
         for variables in [] if as_int64 or isinstance(x, Atom) else self.hoisted_over:
             if (part := part_of(x, variables)) in self.known:

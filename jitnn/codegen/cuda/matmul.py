@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from jitnn.codegen.cuda.epilogue import Epilogue
+from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.operands import copy_width, in_one_type, math_name, runs_along_rows
 from jitnn.codegen.cuda.persistent import generate_persistent
 from jitnn.codegen.cuda.pipeline import Pipeline
 from jitnn.codegen.cuda.products import Grid, right_depth
 from jitnn.codegen.cuda.ranges import assumed, count_range, rows_and_repeats
 from jitnn.codegen.cuda.rows import generate_rows
+from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.sweeps import Axis
 from jitnn.codegen.cuda.tiling import Problem, Tiling, choose_tiling
 from jitnn.codegen.cuda.writer import WARP, Writer
-from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Size, Var, ceil_div
-from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, Program, RowKernel
+from jitnn.ir.kernel import MatmulKernel, Program, RowKernel
 from jitnn.ir.scalar import Buffer, Load, Reduce, Scalar, cast
 from jitnn.ir.target import GpuTarget
 from jitnn.ir.terms import substitute
@@ -44,13 +45,14 @@ def _as_dot_products(kernel: MatmulKernel) -> RowKernel:
     if runs_along_rows(kernel.right, kernel.column, kernel.depth):
         axes = [kernel.batch, kernel.row, kernel.column]
     single = {axis: 0 for axis in axes if axis.extent == 1}
-    body = substitute(cast(kernel.left, F32) * cast(kernel.right, F32), single)
+    left, right = (cast(x, kernel.accumulator.dtype) for x in (kernel.left, kernel.right))
+    body = substitute(left * right, single)
     total = Reduce("add", (kernel.depth,), body)
-    stores = substitute(kernel.stores, {**single, ACCUMULATOR: total})
+    stores = substitute(kernel.stores, {**single, kernel.accumulator: total})
     return RowKernel(tuple(x for x in axes if x not in single), (kernel.depth,), stores, ())
 
 
-def _problem(kernel: MatmulKernel, target: GpuTarget, may_split: bool) -> Problem:
+def _problem(kernel: MatmulKernel, target: GpuTarget, may_share: bool) -> Problem:
     def loader(value: Scalar, row: Var, depth: Size) -> tuple[bool, bool]:
         along_rows = runs_along_rows(value, row, kernel.depth)
         along, extent = (row, row.extent) if along_rows else (kernel.depth, depth)
@@ -64,7 +66,7 @@ def _problem(kernel: MatmulKernel, target: GpuTarget, may_split: bool) -> Proble
     )
     rows, batch = rows_and_repeats(kernel.row.extent, kernel.batch.extent)
     shape = batch, rows, assumed(kernel.column.extent), assumed(kernel.depth.extent)
-    return Problem(*shape, left.dtype, kernel.tf32, copied, along_rows, may_split)
+    return Problem(*shape, left.dtype, kernel.tf32, copied, along_rows, may_share)
 
 
 class _MatmulWriter:
@@ -72,17 +74,20 @@ class _MatmulWriter:
         self, kernel: MatmulKernel, target: GpuTarget, tiling: Tiling, most_rows: int
     ) -> None:
         self.kernel, self.tiling = kernel, tiling
-        self.writer = Writer(kernel, target, tiling.threads, 2 if tiling.in_groups else None)
+        self.writer = Writer(kernel, target, tiling.threads, 2 if tiling.in_groups else 1)
         self.grid = Grid(kernel, tiling.rows, tiling.columns)
-        self.part = Var("part", tiling.parts)
-        self.step = Var("step", ceil_div(kernel.depth.extent, tiling.depth * tiling.parts))
+        self.part = Local("part", tiling.parts)
+        self.step = Local("step", ceil_div(kernel.depth.extent, tiling.depth * tiling.parts))
         self.pipeline = Pipeline(self.writer, self.step, tiling.stages, tiling.in_groups)
+        points = tiling.parts * tiling.rows * tiling.columns
+        self._workspace_for_a_tile = points * kernel.accumulator.dtype.itemsize
         if tiling.parts > 1:
             most_tiles = kernel.batch.extent * ceil_div(most_rows, tiling.rows)
             most_tiles *= ceil_div(kernel.column.extent, tiling.columns)
             assert isinstance(most_tiles, int)
-            tile_bytes = tiling.parts * tiling.rows * tiling.columns * F32.itemsize
-            self.writer.share_between_blocks(self.grid.count * tile_bytes, most_tiles)
+            self.writer.share_between_blocks(
+                self.grid.count * self._workspace_for_a_tile, most_tiles
+            )
 
     def write(self, name: str) -> Program:
         writer, tiling, grid = self.writer, self.tiling, self.grid
@@ -93,7 +98,7 @@ class _MatmulWriter:
         with writer.each_block("block", grid.count * tiling.parts, waits=False) as block:
             writer.define_each([*grid.order, self.part], block)
             math = self._add_operands()
-            epilogue = Epilogue(writer, self.kernel.stores, grid.rows, grid.columns, slices)
+            epilogue = Epilogue(writer, grid.rows, grid.columns, slices)
             writer.line(f"{self.pipeline.accumulator}<{math}, {rows}, {columns}> sums;")
             self.pipeline.start()
             epilogue.load_ahead(rows * columns // WARP)
@@ -133,7 +138,7 @@ class _MatmulWriter:
         if tiling.parts == 1:
             return ""
         tile = writer.let("int", "tile", writer.index(block // tiling.parts))
-        floats = tiling.parts * tiling.rows * tiling.columns
-        parts = writer.in_workspace("float", "parts", f"{tile} * {floats * F32.itemsize}")
+        element = type_name(self.kernel.accumulator.dtype)
+        parts = writer.in_workspace(element, "parts", f"{tile} * {self._workspace_for_a_tile}")
         arguments = f"{parts}, {writer.known[self.part]}, counters + {tile}"
         return f"results.add_parts<{tiling.threads}, {tiling.parts}>({arguments})"

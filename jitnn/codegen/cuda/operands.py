@@ -10,7 +10,7 @@ from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.sweeps import Axis, Team, early_loads, tile_sweep
 from jitnn.codegen.cuda.vectors import VECTOR_BYTES, Run, divides, is_sequential, widest_dividing
 from jitnn.codegen.cuda.writer import Writer
-from jitnn.ir.dtypes import BF16, F16, F32, DType
+from jitnn.ir.dtypes import BF16, F16, F32, I8, DType
 from jitnn.ir.index import (
     FloorDiv,
     Index,
@@ -34,10 +34,12 @@ def in_one_type(*operands: Scalar) -> list[Scalar]:
 
 
 def math_name(dtype: DType, tf32: bool) -> str:
-    return "Math::" + {F16: "F16", BF16: "BF16"}.get(dtype, "TF32" if tf32 else "Float32")
+    return "Math::" + {F16: "F16", BF16: "BF16", I8: "I8"}.get(dtype, "TF32" if tf32 else "Float32")
 
 
 def runs_along_rows(value: Scalar, row: Var, depth: Var) -> bool:
+    if value.dtype == I8:  # Tensor cores take bytes along the depth only.
+        return False
     loads = [x for x in early_loads([value]) if {row, depth} <= x.free]
     return sum(is_sequential(x, row) - is_sequential(x, depth) for x in loads) > 0
 
@@ -144,17 +146,12 @@ class Operand:
                     named.setdefault(part, f"{self.name}_{hint}")
         if not named:
             return
-        arrays = {
-            x: writer.variable(writer.index_type, hint, f"[{self.sweep.steps}]")
-            for x, hint in named.items()
-        }
+        arrays = {part: self.sweep.array(writer.index_type, hint) for part, hint in named.items()}
         with self.sweep.loop():
             for part, array in arrays.items():
-                writer.line(f"{array}[i] = {writer.index(part)};")
+                writer.line(f"{array} = {writer.index(part)};")
         writer.hoisted_over.append(variables)
-        self._hoisted = {
-            part: f"{array}[i]" for part, array in arrays.items() if isinstance(part, Term)
-        }
+        self._hoisted = {part: array for part, array in arrays.items() if isinstance(part, Term)}
 
     def _fill(self, tile: str) -> None:
         writer, sweep, value = self.writer, self.sweep, self.value

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes
+from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes, store_run
+from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.operands import declare_tile, math_name, tile_bytes
 from jitnn.codegen.cuda.products import Grid
 from jitnn.codegen.cuda.ranges import assumed
@@ -46,21 +47,22 @@ _MULTIPLIER_REGISTERS = 232
 
 
 def generate_persistent(kernel: MatmulKernel, name: str, target: GpuTarget) -> Program | None:
-    """None unless both operands are plain 16-bit matrices, and the tiles fill the device."""
+    """None unless the operands are plain 16-bit matrices, with enough tiles to fill the device."""
     dtype = kernel.left.dtype
     if "tma" not in target.features or dtype not in HALVES or kernel.right.dtype != dtype:
+        return None
+    # The addresses of scalar stores would not fit the registers beside the sums.
+    if store_run(kernel.stores, kernel.row, kernel.column).width == 1 or not kernel.fits_int32():
         return None
     columns, depth = assumed(kernel.column.extent), assumed(kernel.depth.extent)
     # A wide tile loads less for each product, but leaves the tensor cores idle in its epilogue.
     is_long = depth >= _LONG_DEPTH and columns % _WIDE.columns == 0
     for schedule in [_WIDE, _SQUARE] if is_long else [_SQUARE]:
         grid = Grid(kernel, _ROWS, schedule.columns)
-        left, right = (
-            _view(kernel, kernel.left, grid.rows),
-            _view(kernel, kernel.right, grid.columns),
-        )
+        left = _view(kernel, kernel.left, grid.rows)
+        right = _view(kernel, kernel.right, grid.columns)
         fills = grid.typical_count >= _LEAST_FILL * target.multiprocessors
-        if left and right and fills and columns > schedule.columns // 2 and kernel.fits_int32():
+        if left and right and fills and columns > schedule.columns // 2:
             return _PersistentWriter(kernel, target, schedule, grid, [left, right]).write(name)
     return None
 
@@ -96,7 +98,7 @@ class _PersistentWriter:
     ) -> None:
         self.kernel, self.schedule, self.grid, self.views = kernel, schedule, grid, views
         self.writer = Writer(kernel, target, (schedule.groups + 1) * _GROUP, schedule.blocks)
-        self.step = Var("step", ceil_div(kernel.depth.extent, _DEPTH))
+        self.step = Local("step", ceil_div(kernel.depth.extent, _DEPTH))
         self.operands = {"left": grid.rows, "right": grid.columns}
         self.most_blocks = schedule.blocks * target.multiprocessors
 
@@ -145,7 +147,7 @@ class _PersistentWriter:
 
     def _multiply(self, slabs: int) -> None:
         writer, schedule, grid = self.writer, self.schedule, self.grid
-        warp = Var("warp", schedule.groups * _GROUP // WARP)
+        warp = Local("warp", schedule.groups * _GROUP // WARP)
         writer.define(warp, writer.index(writer.thread // WARP))
         passes = _ROWS // 64 // schedule.groups
         with writer.each_block("tile", grid.count, most=self.most_blocks) as tile:
@@ -166,14 +168,14 @@ class _PersistentWriter:
     def _store(self, warp: Var, passes: int, own_slab: Index) -> None:
         """Each warp turns its sums round in shared memory of its own, a slab at a time."""
         writer, grid, across = self.writer, self.grid, self.schedule.columns // _SLAB_COLUMNS
-        slab = Var("slab", passes * across)
+        slab = Local("slab", passes * across)
         rows = grid.rows._replace(
             start=grid.rows.start + slab // across * 64 + warp * 16, length=16
         )
         start = grid.columns.start + slab % across * _SLAB_COLUMNS
         columns = grid.columns._replace(start=start, length=_SLAB_COLUMNS)
         team = Team(writer.thread % WARP, WARP)
-        epilogue = Epilogue(writer, self.kernel.stores, rows, columns, 1, team)
+        epilogue = Epilogue(writer, rows, columns, 1, team)
         epilogue.declare_results(own_slab)
         with writer.unrolled("slab", passes * across):
             writer.bind(slab, "slab")

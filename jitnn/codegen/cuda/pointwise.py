@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
+from jitnn.codegen.cuda.indices import Local
+from jitnn.codegen.cuda.transposes import generate_transposing
 from jitnn.codegen.cuda.vectors import (
     ONE_POINT,
     VECTOR_BYTES,
@@ -14,7 +16,7 @@ from jitnn.codegen.cuda.vectors import (
     widest_dividing,
 )
 from jitnn.codegen.cuda.writer import WARP, Writer
-from jitnn.ir.index import Size, Var, ceil_div, product
+from jitnn.ir.index import Size, ceil_div, product
 from jitnn.ir.kernel import MapKernel, Program, SerialKernel
 from jitnn.ir.scalar import Reduce
 from jitnn.ir.target import GpuTarget
@@ -23,14 +25,14 @@ _THREADS = 256
 
 
 def generate_map(kernel: MapKernel, name: str, target: GpuTarget) -> Program:
+    if program := generate_transposing(kernel, name, target):
+        return program
     points = product(axis.extent for axis in kernel.axes)
     run = _map_run(kernel, points, target)
     writer = Writer(kernel, target, _block_size(ceil_div(points, run.width), target))
     with writer.each_block("block", ceil_div(points, writer.threads * run.width)) as block:
-        point = Var("point", points)
-        start = writer.define(
-            point, writer.index((block * writer.threads + writer.thread) * run.width)
-        )
+        point, thread = Local("point", points), block * writer.threads + writer.thread
+        start = writer.define(point, writer.index(thread * run.width))
         with writer.block(f"if ({start} < {writer.index(points - run.width + 1)})"):
             writer.define_each(kernel.axes, point)
             writer.store(kernel.stores, run)
@@ -65,7 +67,7 @@ def _block_size(threads: Size, target: GpuTarget) -> int:
 
 
 def generate_serial(kernel: SerialKernel, name: str, target: GpuTarget) -> Program:
-    lane = Var("lane", product(axis.extent for axis in kernel.lanes))
+    lane = Local("lane", product(axis.extent for axis in kernel.lanes))
     writer = Writer(kernel, target, _block_size(lane.extent, target))
     with (
         writer.each_block("block", ceil_div(lane.extent, writer.threads)) as block,

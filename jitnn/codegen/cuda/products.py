@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.ranges import assumed, rows_and_repeats
 from jitnn.codegen.cuda.sweeps import Axis
 from jitnn.codegen.cuda.vectors import VECTOR_BYTES
 from jitnn.ir.dtypes import DType
-from jitnn.ir.index import Size, Var, ceil_div, product
+from jitnn.ir.index import Size, ceil_div, product
 from jitnn.ir.kernel import MatmulKernel, WeightLayout
 
 _CACHE_LINE = 128
@@ -31,8 +32,8 @@ class Grid:
     """The tiles of a product, in the order in which blocks take them."""
 
     def __init__(self, kernel: MatmulKernel, rows: int, columns: int) -> None:
-        row_tile = Var("row_tile", ceil_div(kernel.row.extent, rows))
-        column_tile = Var("column_tile", ceil_div(kernel.column.extent, columns))
+        row_tile = Local("row_tile", ceil_div(kernel.row.extent, rows))
+        column_tile = Local("column_tile", ceil_div(kernel.column.extent, columns))
         self.rows = Axis.of(kernel.row, "row", row_tile, rows)
         self.columns = Axis.of(kernel.column, "column", column_tile, columns)
         typical_rows, batch = rows_and_repeats(kernel.row.extent, kernel.batch.extent)

@@ -10,7 +10,8 @@ import math
 from typing import NamedTuple
 
 from jitnn.ir import sizes
-from jitnn.ir.index import Size, exact_quotient, polynomial
+from jitnn.ir.index import Extent, Size, exact_quotient, polynomial
+from jitnn.ir.terms import walk
 
 
 class Range(NamedTuple):
@@ -18,7 +19,9 @@ class Range(NamedTuple):
     most: int | None
 
 
-_TOKENS = (Range(1, 4), Range(128, 256), Range(1024, 2048), Range(8192, None))
+_TOKENS = (Range(1, 4), Range(128, 256), Range(1024, 2048), Range(4096, 6144), Range(16384, None))
+_PIXELS = (Range(1, 4), *(Range(49 << n, 64 << n) for n in range(0, 10, 2)), Range(65536, None))
+"""Powers of four, which a feature map passes through as it is halved."""
 _IMAGES = (Range(1, 4), Range(16, 31), Range(64, None))
 _LEAST_IMAGE = 32
 _LONGEST_SHORT_ROW = 2048
@@ -37,7 +40,8 @@ def count_range(rows: Size, repeats: Size = 1) -> Range:
     factor = static_factor(count)
     dynamic = exact_quotient(count, factor)
     assert dynamic is not None
-    ranges = _IMAGES if static_factor(rows) >= _LEAST_IMAGE else _TOKENS
+    is_derived = any(isinstance(term, Extent) for term in walk([dynamic]))
+    ranges = _IMAGES if static_factor(rows) >= _LEAST_IMAGE else _PIXELS if is_derived else _TOKENS
     typical, most = ranges[sizes.bucket(dynamic, [x.most for x in ranges if x.most])]
     return Range(typical * factor, most and most * factor)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from jitnn.codegen.cuda.indices import Text, all_of
+from jitnn.codegen.cuda.indices import Local, Text, all_of
 from jitnn.codegen.cuda.ranges import count_range, power_of_two, typical_length
 from jitnn.codegen.cuda.scalars import apply, type_name
 from jitnn.codegen.cuda.sweeps import Axis, Sweep, early_loads, may_reach
@@ -21,7 +21,7 @@ from jitnn.codegen.cuda.vectors import (
 from jitnn.codegen.cuda.writer import WARP, Writer
 from jitnn.ir.index import Index, Var, ceil_div, product, unflatten
 from jitnn.ir.kernel import Program, RowKernel
-from jitnn.ir.scalar import Buffer, Reduce, Scalar
+from jitnn.ir.scalar import Buffer, Load, Reduce, Scalar
 from jitnn.ir.target import GpuTarget
 from jitnn.ir.terms import Term, substitute, walk
 
@@ -70,8 +70,8 @@ def _passes(kernel: RowKernel) -> list[list[Reduce]]:
 class _RowKernelWriter:
     def __init__(self, kernel: RowKernel, target: GpuTarget, weight: Buffer | None) -> None:
         self.kernel, self.weight = kernel, weight
-        self.row = Var("row", product(axis.extent for axis in kernel.outer))
-        self.column = Var("column", product(axis.extent for axis in kernel.inner))
+        self.row = Local("row", product(axis.extent for axis in kernel.outer))
+        self.column = Local("column", product(axis.extent for axis in kernel.inner))
         coordinates = unflatten(self.column, [axis.extent for axis in kernel.inner])
         flat = dict(zip(kernel.inner, coordinates, strict=True))
         self.passes = _passes(kernel)
@@ -82,8 +82,8 @@ class _RowKernelWriter:
         self.reused = self._reused_values()
         self.schedule = self._choose_schedule(target)
         self.writer = Writer(kernel, target, self.schedule.members * self.schedule.rows)
-        self.member = Var("member", self.schedule.members)
-        self.part = Var("part", self.schedule.parts)
+        self.member = Local("member", self.schedule.members)
+        self.part = Local("part", self.schedule.parts)
         self.held: dict[Term, str] = {}
         self.sweep = self._resident_sweep() if self.schedule.resident else None
         for reduction, body in self.bodies.items():
@@ -146,7 +146,7 @@ class _RowKernelWriter:
 
     def write(self, name: str) -> Program:
         writer, schedule = self.writer, self.schedule
-        group = Var("group", ceil_div(self.row.extent, schedule.rows))
+        group = Local("group", ceil_div(self.row.extent, schedule.rows))
         if schedule.parts > 1:
             assert isinstance(group.extent, int)
             results = group.extent * schedule.rows * schedule.parts * len(self.bodies)
@@ -190,9 +190,12 @@ class _RowKernelWriter:
         along_row = [load for load in loads if self.column in load.free]
         weights = [x for x in along_row if x.buffer is self.weight and self.writer.must_wait]
         if self.sweep:
+            self.sweep.place()
             self.held.update(self.sweep.preload(weights, _RESIDENT_REGISTERS))
         self.writer.wait_for_inputs()
-        self.writer.keep([load for load in loads if self.column not in load.free])
+        # Gathered positions count too, and go first: their checks would hold up later loads.
+        for_the_row = (x for x in walk(loads) if isinstance(x, Load) and self.column not in x.free)
+        self.writer.keep(list(for_the_row))
         if self.sweep:
             first_pass = early_loads(self.work[0])
             budget = _RESIDENT_REGISTERS - self.sweep.registers(weights)
@@ -202,7 +205,7 @@ class _RowKernelWriter:
     def _resident_sweep(self) -> Sweep:
         run, members, length = self.schedule.run, self.schedule.members, self.column.extent
         assert isinstance(length, int)
-        step = Var("i", -(-length // (members * run.width)))
+        step = Local("i", -(-length // (members * run.width)))
         axis = Axis("column", self.column, 0, length, length)
         return Sweep(self.writer, step, {axis: (step * members + self.member) * run.width}, run)
 
@@ -275,7 +278,7 @@ class _RowKernelWriter:
             )
         with writer.block(f"if (is_last_block(counters + {writer.known[group]}, {parts}))"):
             for reduction, array in arrays.items():
-                result, part = writer.accumulator(reduction), Var("part", parts)
+                result, part = writer.accumulator(reduction), Local("part", parts)
                 with writer.loop(part, writer.known[self.member], str(self.schedule.members)):
                     writer.accumulate(result, reduction, Text(f"{array}[{writer.known[part]}]"))
                 self._combine(reduction, result)

@@ -14,6 +14,7 @@ from jitnn.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, INTEGERS,
 from jitnn.ir.index import Expr, Lookup
 from jitnn.ir.scalar import (
     Bitcast,
+    Buffer,
     Call,
     Cast,
     Checked,
@@ -21,6 +22,7 @@ from jitnn.ir.scalar import (
     Holds,
     IndexValue,
     Load,
+    Narrowed,
     Reduce,
     Scalar,
     Select,
@@ -123,6 +125,8 @@ def _convert(x: Text, source: DType, dtype: DType) -> Text:
 class ScalarPrinter(IndexPrinter):
     def __init__(self, index_type: str) -> None:
         super().__init__(index_type)
+        self.overflow_flags: dict[Buffer, str] = {}
+        """For each fault buffer of a `Narrowed`, the variable in which a thread notes overflow."""
         self._rounded: set[Term] = set()
 
     def keep_rounded(self, x: Scalar) -> None:
@@ -202,6 +206,8 @@ class ScalarPrinter(IndexPrinter):
                 return Text(f"{self.conditions(when)} ? {element} : {zero}", Binding.CHOICE)
             case Cast(operand, dtype):
                 return _convert(texts[operand], operand.dtype, dtype)
+            case Narrowed(operand, fault):
+                return _call("to_f16", [texts[operand], Text(self.overflow_flags[fault])])
             case Bitcast(operand, dtype):
                 return _call(f"bit_cast<{type_name(dtype)}>", [texts[operand]])
             case Select(condition, if_true, if_false):

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 
-from jitnn.codegen.cuda.indices import Binding
+from jitnn.codegen.cuda.indices import Binding, Local
 from jitnn.codegen.cuda.sweeps import Axis, Supplied, Sweep, early_loads
 from jitnn.codegen.cuda.vectors import Run
 from jitnn.codegen.cuda.writer import WARP, Writer
-from jitnn.ir.dtypes import FLOATS, I64
-from jitnn.ir.index import Index, Lookup, Var, stride
+from jitnn.ir.dtypes import F32, FLOATS, I64
+from jitnn.ir.index import Index, Lookup, stride
 from jitnn.ir.kernel import ACCUMULATOR, AttentionKernel
 from jitnn.ir.scalar import Call, Cast, Const, Holds, IndexValue, Scalar, Select
 from jitnn.ir.terms import Term, substitute, walk
 
 _MASK_REGISTERS = 32
 _LARGEST_OFFSET = 1 << 24
+_LARGEST_DIVISOR = 1e30
 
 
 class Scores:
@@ -24,10 +25,10 @@ class Scores:
     def __init__(self, writer: Writer, score: Scalar, rows: Axis, keys: Axis) -> None:
         self.writer, self.keys = writer, keys
         self.product = Supplied(ACCUMULATOR, (rows.var, keys.var))
-        self.score = substitute(score, {ACCUMULATOR: self.product})
+        self.score = substitute(_without_divisions(score), {ACCUMULATOR: self.product})
         writer.keep_rounded(self.score)
         i, lane, tiles = (
-            Var("i", rows.length * keys.length // WARP),
+            Local("i", rows.length * keys.length // WARP),
             writer.thread % WARP,
             keys.length // 8,
         )
@@ -52,6 +53,17 @@ class Scores:
                 writer.line(f"scores[i] = {inside} ? {score.within(Binding.LOGIC)} : -INF;")
             else:
                 writer.line(f"scores[i] = {score.code};")
+
+
+def _without_divisions(score: Scalar) -> Scalar:
+    """A division costs more than all the rest of a score, so scale by the reciprocal instead."""
+    for term in walk([score]):
+        match term:
+            case Call("div", (x, Const(value=divisor))) if term.dtype == F32 and (
+                1 / _LARGEST_DIVISOR < abs(divisor) < _LARGEST_DIVISOR
+            ):
+                return _without_divisions(substitute(score, {term: x * (1 / divisor)}))
+    return score
 
 
 def last_visible_key(kernel: AttentionKernel, last_row: Index) -> Index | None:

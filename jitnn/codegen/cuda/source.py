@@ -11,6 +11,9 @@ from typing import NamedTuple
 from jitnn.ir.terms import Term
 
 _INDENT = "  "
+_WIDTH = 100
+_CUT = re.compile(r"(,| [-+?:]| &&) ")
+_NESTING = {"(": 1, "[": 1, ")": -1, "]": -1}
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -18,6 +21,21 @@ class _Statement(NamedTuple):
     lines: list[str]
     uses: set[str]
     declares: str | None
+
+
+def _wrapped(line: str) -> Iterator[str]:
+    """A long line in pieces, each cut after a comma or operator in the fewest brackets."""
+    margin = line[: len(line) - len(line.lstrip())] + 2 * _INDENT
+    while len(line) > _WIDTH:
+        cuts = [match.end() for match in _CUT.finditer(line, _WIDTH // 2, _WIDTH + 1)]
+        if not cuts or len(margin) >= _WIDTH // 2:
+            break
+        cut = min(
+            reversed(cuts), key=lambda end: sum(map(_NESTING.get, line[:end], itertools.repeat(0)))
+        )
+        yield line[: cut - 1]
+        line = margin + line[cut:]
+    yield line
 
 
 class Source:
@@ -72,6 +90,13 @@ class Source:
         self._statements.append(_Statement(lines, uses.union(_IDENTIFIER.findall(header)), None))
 
     @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget afterwards what becomes known inside, as a block does."""
+        outside, self.known = self.known, dict(self.known)
+        yield
+        self.known = outside
+
+    @contextmanager
     def only_if(self, condition: str) -> Iterator[None]:
         """A block, unless the condition is empty."""
         if condition:
@@ -87,7 +112,9 @@ class Source:
             yield
 
     def text(self) -> str:
-        return "\n".join(self._live()[0]) + "\n"
+        """The statements, as the body of a function."""
+        lines = (line and _INDENT + line for line in self._live()[0])
+        return "".join(f"{piece}\n" for line in lines for piece in _wrapped(line))
 
     def _live(self) -> tuple[list[str], set[str]]:
         kept: list[list[str]] = []

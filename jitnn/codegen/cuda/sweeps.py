@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jitnn.codegen.cuda.indices import all_of
+from jitnn.codegen.cuda.indices import Local, all_of
 from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.vectors import Held, Run
 from jitnn.codegen.cuda.writer import Writer
 from jitnn.ir.index import Index, Size, Var, bounds, free_variables, never_negative
 from jitnn.ir.scalar import Load, Reduce, Scalar
-from jitnn.ir.terms import Term, walk
+from jitnn.ir.terms import Term, substitute, walk
 
 
 @dataclass(eq=False)
@@ -66,6 +66,10 @@ class Sweep:
     takes_part: str = ""
     """The condition on the thread, if the tile is too small for them all."""
 
+    def __post_init__(self) -> None:
+        if self.steps == 1:
+            self.places.update({x: substitute(y, {self.step: 0}) for x, y in self.places.items()})
+
     @property
     def steps(self) -> int:
         assert isinstance(self.step.extent, int)
@@ -73,10 +77,21 @@ class Sweep:
 
     @contextmanager
     def loop(self, at_once: int | None = None) -> Iterator[None]:
-        with self.writer.unrolled("i", self.steps, at_once):
-            self.writer.bind(self.step, "i")
+        writer = self.writer
+        with writer.unrolled("i", self.steps, at_once) if self.steps > 1 else writer.scope():
+            writer.bind(self.step, "i")
             self.place()
             yield
+
+    def array(self, element: str, hint: str) -> str:
+        """Declare a variable for each step, and give it as the loop spells it."""
+        if self.steps == 1:
+            return self.writer.variable(element, hint)
+        return self.writer.variable(element, hint, f"[{self.steps}]") + "[i]"
+
+    def is_fixed(self, term: Term) -> bool:
+        """Whether a term can be computed here, outside the loop."""
+        return term.free <= self.writer.known.keys()
 
     def place(self) -> None:
         """Define the variables that can be here: outside the loop, those that do not move."""
@@ -110,9 +125,8 @@ class Sweep:
         def for_a_run(term: Scalar) -> int:
             if isinstance(term, Load) and self.run.is_contiguous(term):
                 return -(-self.run.width * term.dtype.itemsize // 4)
-            return -(-term.dtype.itemsize // 4) * (
-                1 if self.run.is_uniform(term) else self.run.width
-            )
+            lanes = 1 if self.run.is_uniform(term) else self.run.width
+            return -(-term.dtype.itemsize // 4) * lanes
 
         return sum(for_a_run(x) * (self.steps if moving & x.free else 1) for x in terms)
 
@@ -122,11 +136,8 @@ class Sweep:
         for term in terms:
             is_uniform = self.run.is_uniform(term)
             element = type_name(term.dtype) if is_uniform else self.run.type(term.dtype)
-            is_fixed = term.free <= self.writer.known.keys()
-            name = self.writer.variable(
-                element, self.writer.hint(term), "" if is_fixed else f"[{self.steps}]"
-            )
-            name += "" if is_fixed else "[i]"
+            declare = self.writer.variable if self.is_fixed(term) else self.array
+            name = declare(element, self.writer.hint(term))
             held[term] = name if is_uniform else self.run.lane(name)
         return held
 
@@ -139,8 +150,8 @@ class Sweep:
                 run = Run(self.run.var) if self.run.is_uniform(term) else self.run
                 self.writer.evaluate(held[term].removesuffix("[e]"), term, run)
 
-        assign(term for term, name in held.items() if "[i]" not in name)
-        if moving := [term for term, name in held.items() if "[i]" in name]:
+        assign(term for term in held if self.is_fixed(term))
+        if moving := [term for term in held if not self.is_fixed(term)]:
             with self.loop():
                 self.writer.known.update(hoisted or {})
                 assign(moving)
@@ -182,7 +193,7 @@ def tile_sweep(
     across = math.gcd(chunks, team.size)
     down = math.gcd(team.size // across, lines.length)
     per_line = chunks // across * runs
-    step = Var("i", lines.length // down * per_line)
+    step = Local("i", lines.length // down * per_line)
     line, takes_part = team.member // across, ""
     if down * across < team.size:
         line, takes_part = line % down, f"{writer.index(team.member)} < {down * across}"

@@ -19,6 +19,7 @@ from jitnn.ir.target import GpuTarget
 _L2_BYTES_PER_CYCLE = 40
 _SHARED_BYTES_PER_CYCLE = 128
 _HALF_PRODUCTS_PER_CYCLE = 1024
+_GROUP_SLOWDOWN = 0.6
 _BARRIER_CYCLES = 80
 _FIRST_TILE_CYCLES = 1200
 _JOIN_CYCLES = 1800
@@ -41,7 +42,13 @@ class Problem(NamedTuple):
     copied: tuple[bool, bool]
     """For each operand, whether its loader copies bytes."""
     along_rows: tuple[bool, bool]
-    may_split: bool
+    may_share: bool
+    """Whether blocks may share a tile's depth, which needs a bound on the number of tiles."""
+
+    @property
+    def is_split(self) -> bool:
+        """Whether each product is three, of split float32 operands."""
+        return self.dtype == F32 and not self.tf32
 
 
 class Tiling(NamedTuple):
@@ -117,8 +124,7 @@ def candidates(problem: Problem, target: GpuTarget) -> Iterator[Tiling]:
     """Tilings that fit the registers and the shared memory."""
     item = problem.dtype.itemsize
     # Full float32 keeps three sets of sums, and a computing loader needs registers of its own.
-    is_split = problem.dtype == F32 and not problem.tf32
-    most_sums = 32 if is_split else 128 if all(problem.copied) else 64
+    most_sums = 32 if problem.is_split else 128 if all(problem.copied) else 64
     for shape in SHAPES + _GROUP_SHAPES * uses_wgmma(problem.dtype, target):
         rows, columns, _ = shape.warp_shape
         slices = shape.warps[2]
@@ -133,7 +139,7 @@ def candidates(problem: Problem, target: GpuTarget) -> Iterator[Tiling]:
         stages = _MOST_STAGES if tiles <= 2 * target.multiprocessors else 3
         shape = shape._replace(stages=min(room, stages if any(problem.copied) else 2))
         yield shape
-        if problem.may_split and shape.rows * shape.columns <= _MOST_JOINED_POINTS:
+        if problem.may_share and shape.rows * shape.columns <= _MOST_JOINED_POINTS:
             for parts in _PARTS:
                 if tiles * parts <= 2 * target.multiprocessors and 2 * parts <= steps:
                     yield shape._replace(parts=parts)
@@ -152,7 +158,7 @@ def _tiles(problem: Problem, tiling: Tiling) -> int:
 
 def _cycles(problem: Problem, tiling: Tiling, target: GpuTarget) -> float:
     blocks = -(-_tiles(problem, tiling) * tiling.parts // target.multiprocessors)
-    at_once = min(blocks, 2)
+    at_once = 1 if problem.dtype == F32 and tiling.threads > 128 else min(blocks, 2)
     line = tiling.depth * problem.dtype.itemsize
     loaded = min(tiling.rows, problem.rows), min(tiling.columns, problem.columns)
     lines = sum(
@@ -161,9 +167,8 @@ def _cycles(problem: Problem, tiling: Tiling, target: GpuTarget) -> float:
     )
     readers = tiling.warps[0] // (4 if tiling.in_groups else 1)
     read_by_warps = tiling.rows * tiling.warps[1] + tiling.columns * readers
-    slowdown = (
-        (2 if problem.tf32 else 6) if problem.dtype == F32 else 0.6 if tiling.in_groups else 1
-    )
+    slowdown = problem.dtype.itemsize / 2 * (3 if problem.is_split else 1)
+    slowdown *= _GROUP_SLOWDOWN if tiling.in_groups else 1
     points = tiling.rows * tiling.columns
     *others, slowest = sorted(
         (

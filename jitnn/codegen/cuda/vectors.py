@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
-from jitnn.codegen.cuda.indices import Binding, Text
+from jitnn.codegen.cuda.indices import Binding, Local, Text
 from jitnn.codegen.cuda.scalars import ScalarPrinter, apply, literal, type_name
 from jitnn.ir.dtypes import DType
 from jitnn.ir.index import Index, Size, Var, exact_quotient, free_variables, vector_access
@@ -71,7 +71,7 @@ class Run(NamedTuple):
         return all(map(is_same_throughout, conditions))
 
 
-ONE_POINT = Run(Var("point", 1))
+ONE_POINT = Run(Local("point", 1))
 
 
 def divides(width: int, extent: Size) -> bool:

@@ -6,12 +6,13 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.vectors import VectorPrinter
 from jitnn.ir import sizes
-from jitnn.ir.index import Index, Size, Var
+from jitnn.ir.index import Extent, Index, Size, Var
 from jitnn.ir.kernel import Kernel, Program, TiledView
-from jitnn.ir.scalar import Reduce
+from jitnn.ir.scalar import Narrowed, Reduce
 from jitnn.ir.target import GpuTarget
 
 WARP = 32
@@ -29,11 +30,11 @@ class Writer(VectorPrinter):
     def __init__(
         self, kernel: Kernel, target: GpuTarget, threads: int, resident: int | None = None
     ) -> None:
-        """`resident` blocks must fit a multiprocessor, which limits their registers."""
+        """`resident` blocks must fit a multiprocessor. Without it, the assembler may spill for more."""
         is_small = kernel.fits_int32() and all(sizes.at_most(x, 1 << 30) for x in kernel.symbols)
         super().__init__("int" if is_small else "i64")
         self.kernel, self.target, self.threads = kernel, target, threads
-        self.thread = Var("thread", threads)
+        self.thread = Local("thread", threads)
         self.must_wait = self._is_dependent = "dependent_launch" in target.features
         """Whether the previous kernel may still be running at this point of the text."""
         self._bounds = f"{threads}, {resident}" if resident else str(threads)
@@ -50,10 +51,16 @@ class Writer(VectorPrinter):
             self._fields.append(f"i64 {symbol};")
             value = f"natural<{self.index_type}>(args->{symbol})"
             self.known[symbol] = self.let(self.index_type, str(symbol), value)
+        for term in kernel.terms:
+            if isinstance(term, Extent):
+                value = f"natural<{self.index_type}>({self.index(term.size)})"
+                self.known[term] = self.let(self.index_type, "extent", value)
         self.define(self.thread, f"thread_of<{threads}>()")
         for term in kernel.terms:
             if isinstance(term, Reduce) and term.function in ("min", "max"):
                 self.keep_rounded(term.body)
+            elif isinstance(term, Narrowed) and term.fault not in self.overflow_flags:
+                self.overflow_flags[term.fault] = self.variable("bool", "overflowed", " = false")
 
     def share_between_blocks(self, workspace_bytes: Size, counters: int) -> None:
         """Declare `workspace` and `counters`."""
@@ -88,8 +95,8 @@ class Writer(VectorPrinter):
 
     def define_warps(self, **counts: int) -> list[Index]:
         """This warp's position in a grid of them, with so many along each named axis."""
-        axes = [Var(name, count) for name, count in counts.items()]
-        warp = Var("warp", self.threads // WARP)
+        axes = [Local(name, count) for name, count in counts.items()]
+        warp = Local("warp", self.threads // WARP)
         self.define(warp, self.index(self.thread // WARP))
         self.define_each(axes, warp)
         return [axis if axis.extent != 1 else 0 for axis in axes]
@@ -105,12 +112,14 @@ class Writer(VectorPrinter):
         if waits:
             self.wait_for_inputs()
         self.line("")
-        with self.loop(piece := Var(name, count), "blockIdx.x", "gridDim.x"):
+        with self.loop(piece := Local(name, count), "blockIdx.x", "gridDim.x"):
             self.line(f"__builtin_assume({self.known[piece]} >= 0);")
             yield piece
 
     def program(self, name: str, headers: Sequence[str], description: str) -> Program:
         assert self._shared_bytes <= self.target.shared_bytes and not self.must_wait, name
+        for fault, flag in self.overflow_flags.items():
+            self.line(f"if ({flag}) atomicExch(reinterpret_cast<u64*>({self.known[fault]}), 1);")
         lines = [
             *textwrap.wrap(description, 100, initial_indent="// ", subsequent_indent="// "),
             *(f'#include "{header}"' for header in headers),
@@ -121,7 +130,7 @@ class Writer(VectorPrinter):
             "",
             f'extern "C" __global__ void __launch_bounds__({self._bounds})',
             f"{name}(const Args* args) {{",
-            textwrap.indent(self.text(), "  ") + "}\n",
+            self.text() + "}\n",
         ]
         return Program(
             name,
