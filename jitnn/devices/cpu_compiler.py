@@ -46,6 +46,8 @@ def host_target(threads: int, features: frozenset[str] | None = None) -> CpuTarg
 class LlvmCompiler(Compiler):
     """Runs LLVM's back end alone: the generator's text is already vectorised and hoisted."""
 
+    suffixes = (".ll", ".o")
+
     def __init__(self, target: CpuTarget) -> None:
         self.target = target
 

@@ -62,9 +62,14 @@ class Compiled:
         assert self.serves(symbols)
         arrays = [fenced(array) for array in arrays]
         words = [array.ctypes.data for array in arrays] + [values(s) for s in self.program.sizes]
+        extras = [
+            np.zeros(n, np.uint8) for n in (self.program.workspace_bytes, 4 * self.program.counters)
+        ]
+        words += [extra.ctypes.data for extra in extras if extra.size]
         record = np.array(words, np.uint64)
         scratch = values(self.program.shared_bytes)
         self.device.stream().launch(Launch(self.function, blocks, 1, scratch, record.ctypes.data))
+        assert not extras[1].any(), "counters must be left zero"
         return arrays
 
 

@@ -181,6 +181,62 @@ def test_long_sums_stay_accurate(shape):
     assert_close(result, np.full(outer.extent, 0.1 * inner.extent))
 
 
+@pytest.mark.parametrize("shape", [(1, 140_001), (3, 50_000), (9001, 21)])
+def test_threads_share_a_lone_row(shape):
+    axes = tuple(variables(i=shape[0], j=shape[1]))
+    x = Tensor(0, *shape)(*axes)
+    least = Reduce("min", axes, x)
+    stores = [
+        Tensor(1, 1).store(Reduce("add", axes, x - least) + Reduce("add", axes, x * x), 0),
+        Tensor(2, 1, dtype=BOOL).store(Reduce("max", axes, x > 99), 0),
+    ]
+    kernel = RowKernel((), axes, tuple(stores), (Tensor(3, *shape).store(x - least, *axes),))
+    data = randn(*shape)
+    data[-1, -1] = 100
+
+    _, total, found, shifted = run(kernel, data, unset(1), [False], unset(*shape))
+
+    wide = data.astype(F64)
+    assert_close(total, np.array([(wide - wide.min() + wide**2).sum()]))
+    assert found[0]
+    np.testing.assert_array_equal(shifted, data - data.min())
+
+
+@every_variant
+@pytest.mark.parametrize("seed", range(12))
+def test_random_indexing(variant, seed):
+    """Loads at random affine, divided and conditional offsets, against the same sums in NumPy."""
+    rng = np.random.default_rng(seed)
+    dtype = [F32, I8, I64][seed % 3]
+    shape, size = (int(rng.integers(2, 20)), int(rng.choice([3, 8, 21, 64, 75]))), 400
+    data = (randn(size) * 50).astype(dtype)
+
+    def expression():
+        a, b, c = (int(rng.choice(x)) for x in ([0, 1, 7, 16], [-1, 0, 1, 1, 2, 3], [-9, 0, 8, 70]))
+        d, e = int(rng.choice([1, 1, 1, 2, 3, 8, 32])), int(rng.choice([0, 0, 1]))
+        return lambda i, j: a * i + (b * j + c) // d * (1 + 4 * e) + e * (j % d)
+
+    loads = [(expression(), expression()) for _ in range(8)]
+
+    def build(rows, columns):
+        i, j = variables(i=rows, j=columns)
+        stores = []
+        for n, (offset, test) in enumerate(loads):
+            at = offset(i, j)
+            when = [at, size - 1 - at, test(i, j) if n % 2 else 0]
+            value = Tensor(0, size, dtype=dtype)(at, when=when)
+            stores.append(Tensor(n + 1, rows, columns, dtype=dtype).store(value, i, j))
+        return MapKernel((i, j), tuple(stores))
+
+    i, j = np.indices(shape)
+    for _, launch in at_sizes(build, [shape], variant):
+        results = launch(data, *[unset(*shape, dtype=dtype)] * len(loads))[1:]
+        for n, (offset, test) in enumerate(loads):
+            at = offset(i, j)
+            wanted = (at >= 0) & (at < size) & (test(i, j) * (n % 2) >= 0)
+            np.testing.assert_array_equal(results[n], np.where(wanted, data[at % size], 0))
+
+
 @every_variant
 @pytest.mark.parametrize("axis", [0, 1])
 def test_running_sum(variant, axis):

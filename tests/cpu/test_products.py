@@ -89,6 +89,17 @@ def test_quantised_weights(variant, rows, columns, depth):
     np.testing.assert_array_equal(result, (x.astype(I32) - 200) @ (w.astype(I32) - 3))
 
 
+@pytest.mark.parametrize("depth", [30, 1601])
+def test_one_packed_kernel_serves_every_row_count(depth):
+    w, rows = randn(1, depth, 200), Symbol(0)
+    packed, right = pack(w, generator_for())
+    kernel = matmul(1, rows, 200, depth, Tensor(0, 1, rows, depth), right, True)
+    compiled = Compiled(kernel, symbols=[9])
+    for count in [*range(1, 14), 200]:
+        x = randn(1, count, depth)
+        check_product(compiled, x, packed, x.astype(F64) @ w, [count])
+
+
 def test_results_do_not_depend_on_the_threads():
     a, w = randn(1, 100, 900), randn(1, 900, 40)
     packed, right = pack(w, generator_for())

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
 def load(point: Point, term: Load) -> Value:
     element, changes = stored_element(term.dtype), term.buffer in point.frame.written
-    step, tests = point.step(term.offset), point.holds(term.when)
-    uniform, varying = [t for t in tests if t.lanes == 1], [t for t in tests if t.lanes > 1]
+    step, (uniform, varying) = point.step(term.offset), point.signs(term.when)
 
     def start() -> Value:
         address = point.address(term.buffer, term.offset)
@@ -30,7 +29,7 @@ def load(point: Point, term: Load) -> Value:
     if point.lanes is None or (step == 0 and not varying):
         return memory.read(start(), element, 1, changes)
     width, active = point.lanes.width, point.lanes.active
-    masks = varying + ([] if point.mask is None else [point.mask])
+    masks = varying + point.in_range
     if step == 2:
         return _alternate(start(), element, width, all_of(masks) if masks else None, changes)
     if step is not None and isinstance(active, int) and not varying:
@@ -48,25 +47,25 @@ def load(point: Point, term: Load) -> Value:
         ]
         return join_lanes(scalars + scalars[-1:] * (width - active), width)
     if step == 1:
-        return memory.read_masked(start(), element, all_of(masks), changes)
+        return memory.read_masked(start(), element, all_of(masks) < 0, changes)
     # Lanes that are off read the first element, which spares a branch for each lane.
     offsets = point.indices(term.offset, narrowest(term.buffer.size)).spread(width)
-    if uniform or masks:
-        offsets = select(all_of(uniform + masks), offsets, 0)
+    if tests := uniform + ([all_of(masks) < 0] if masks else []):
+        offsets = select(all_of(tests), offsets, 0)
     loaded = _gather(point, term, offsets, near=step is None and not masks)
-    return select(all_of(tests), loaded, 0) if tests else loaded
+    return select(all_of(tests), loaded, 0) if term.when else loaded
 
 
-def _alternate(start: Value, element: str, width: int, mask: Value | None, changes: bool) -> Value:
+def _alternate(start: Value, element: str, width: int, signs: Value | None, changes: bool) -> Value:
     """Every other element, from two vectors that overlap by one so as to end with the last."""
     halves = []
     for shift in (0, width - 1):
         address = start.offset(shift, element)
-        if mask is None:
+        if signs is None:
             halves.append(memory.read(address, element, width, changes))
         else:
             picks = [width if (shift + n) % 2 else (shift + n) // 2 for n in range(width)]
-            wanted = mask.shuffle(picks, mask.like(0))
+            wanted = signs.shuffle(picks, signs.like(0)) < 0
             halves.append(memory.read_masked(address, element, wanted, changes))
     return halves[0].shuffle([2 * n + (2 * n >= width) for n in range(width)], halves[1])
 

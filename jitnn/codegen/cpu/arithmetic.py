@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 import numpy as np
 
 from jitnn.codegen.cpu.builder import BITS, Value, alike, intrinsic, select
 from jitnn.codegen.cpu.machine import Machine
-from jitnn.codegen.cpu.transcendental import VECTORISED, at_least, at_most, from_libm, one_plus_erf
+from jitnn.codegen.cpu.transcendental import (
+    VECTORISED,
+    at_least,
+    at_most,
+    from_libm,
+    one_plus_erf,
+    softmax_weight,
+)
 from jitnn.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, SIGNED, DType, value_range
 from jitnn.ir.scalar import Call, Scalar, const
 
@@ -88,8 +95,12 @@ def _on_integers(function: str, operands: list[Value], signed: bool) -> Value:
     return a.binary(function, b)
 
 
-def formula(term: Call) -> tuple[Callable[..., Value], tuple[Scalar, ...]]:
+def formula(
+    term: Call, nonpositive: Container[Scalar]
+) -> tuple[Callable[..., Value], tuple[Scalar, ...]]:
     """How to compute a call, and from which operands."""
+    if term.function == "exp" and term.dtype == F32 and term.operands[0] in nonpositive:
+        return softmax_weight, term.operands
     if term.function == "add" and term.dtype == F32:
         for a, b in (term.operands, term.operands[::-1]):
             if isinstance(a, Call) and a.function == "erf" and b is const(1, F32):

@@ -23,7 +23,9 @@ from jitnn.codegen.cpu.staging import Span, in_place, stage, transposed
 from jitnn.codegen.cpu.transcendental import at_least, softmax_weight
 from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Size, Var
-from jitnn.ir.kernel import ACCUMULATOR, AttentionKernel
+from jitnn.ir.kernel import ACCUMULATOR, AttentionKernel, Store
+from jitnn.ir.scalar import Call, Cast, Load, Scalar, Select
+from jitnn.ir.terms import Term, substitute, walk
 
 _BLOCK_ROWS = 32 * ROWS
 _DECODED_KEYS = 8
@@ -54,6 +56,26 @@ class Attention:
         self.results = Matrix(frame.scratch(_BLOCK_ROWS * channels), channels)
         self.peaks = frame.scratch(_BLOCK_ROWS)
         self.totals = Matrix(frame.scratch(_BLOCK_ROWS * self.lanes), self.lanes)
+        self.score, self.key_terms = self._hoist_key_terms()
+
+    def _hoist_key_terms(self) -> tuple[Scalar, list[Store]]:
+        """The score, reading from scratch memory what all rows share, such as a padding mask."""
+        kernel = self.kernel
+
+        def per_row(term: Term) -> bool:
+            return kernel.row in term.free or ACCUMULATOR in walk([term])
+
+        stores, loads = [], {}
+        for term in walk([kernel.score], per_row):
+            if (
+                isinstance(term, Call | Cast | Select)
+                and kernel.key in term.free
+                and not per_row(term)
+            ):
+                buffer = self.frame.scratch_buffer(term.dtype, self.block_keys)
+                stores.append(Store(buffer, kernel.key % self.block_keys, term))
+                loads[term] = Load(buffer, stores[-1].offset, ())
+        return substitute(kernel.score, loads), stores
 
     def emit(self) -> Size:
         kernel, f = self.kernel, self.f
@@ -68,6 +90,9 @@ class Attention:
                 queries = self._queries(point, block)
                 with f.loop(0, keys, self.block_keys) as key:
                     span = Span(kernel.key, key, least(key + self.block_keys, keys))
+                    if self.key_terms:
+                        for at in point.sweep(span.var, self.lanes, *span[1:]):
+                            at.store(self.key_terms)
                     self._attend(point, block, span, queries)
                 self._finish(point, block)
         pairs = kernel.batch.extent * (kernel.row.extent + 8) * kernel.key.extent
@@ -117,7 +142,7 @@ class Attention:
             for at in here.sweep(keys.var, width, keys.start, keys.stop, peak):
                 address = self.scores.at(row, at.index(keys.var) - keys.start).address
                 product = read(address, "float", width)
-                score = at.given({ACCUMULATOR: product}).operand(self.kernel.score)
+                score = at.given({ACCUMULATOR: product}).operand(self.score)
                 score = score if at.mask is None else select(at.mask, score, -math.inf)
                 write(address, score)
                 peak[0] = at_least(peak[0], score)

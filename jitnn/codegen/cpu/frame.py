@@ -10,7 +10,7 @@ from jitnn.codegen.cpu.memory import LINE_BYTES, read
 from jitnn.ir.dtypes import DType
 from jitnn.ir.index import Size
 from jitnn.ir.kernel import Kernel, Program
-from jitnn.ir.scalar import Buffer
+from jitnn.ir.scalar import Buffer, Scalar
 
 _PARAMETERS = {"record": "ptr", "scratch": "ptr", "first": "i64", "last": "i64", "total": "i64"}
 
@@ -20,18 +20,19 @@ class Frame:
         self.kernel = kernel
         self.machine = machine
         self.function = Function(Module(), name, _PARAMETERS, exported=True)
-        record, self._scratch, self._first, self._last, self._total = self.function.parameters
-        self._scratch_bytes = 0
-
-        def word(position: int, element: str) -> Value:
-            return read(record.offset(position, "i64"), element, changes=False)
-
-        self.addresses = {buffer: word(buffer.position, "ptr") for buffer in kernel.buffers}
+        self._record, self._scratch, self._first, self._last, self._total = self.function.parameters
+        self._scratch_bytes = self._workspace_bytes = 0
+        self.addresses = {buffer: self._word(buffer.position, "ptr") for buffer in kernel.buffers}
         self.symbols = {
-            symbol: word(position, "i64")
+            symbol: self._word(position, "i64")
             for position, symbol in enumerate(kernel.symbols, len(kernel.buffers))
         }
         self.written = set(kernel.written)
+        self.nonpositive: set[Scalar] = set()
+        """Values that are known to be at most 0, or NaN."""
+
+    def _word(self, position: int, element: str) -> Value:
+        return read(self._record.offset(position, "i64"), element, changes=False)
 
     def scratch(self, count: int, itemsize: int = 4) -> Value:
         """Uninitialised memory of the running thread, starting at a cache line."""
@@ -69,10 +70,18 @@ class Frame:
             for rest, first, last in self.runs(extents[1:], low, high):
                 yield [index, *rest], first, last
 
+    def workspace(self, size: int) -> tuple[Value, Value]:
+        """The addresses of memory that all threads share, and of an int32 to be left zero."""
+        assert not self._workspace_bytes
+        self._workspace_bytes = size
+        position = len(self.kernel.buffers) + len(self.kernel.symbols)
+        return self._word(position, "ptr"), self._word(position + 1, "ptr")
+
     def program(self, blocks: Size) -> Program:
         source = str(self.function.module)
         sizes = tuple(self.kernel.symbols)
-        return Program(self.function.name, source, sizes, blocks, 1, self._scratch_bytes)
+        memory = self._scratch_bytes, self._workspace_bytes, int(self._workspace_bytes > 0)
+        return Program(self.function.name, source, sizes, blocks, 1, *memory)
 
 
 def _product(extents: Sequence[Int]) -> Int:

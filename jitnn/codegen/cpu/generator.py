@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitnn.codegen.cpu import loops, winograd
+from jitnn.codegen.cpu import maps, rows, winograd
 from jitnn.codegen.cpu.analysis import is_contiguous
 from jitnn.codegen.cpu.attention import Attention, Decoding
 from jitnn.codegen.cpu.convolution import window_3x3, with_long_runs
@@ -34,7 +34,7 @@ def _product(frame: Frame, kernel: MatmulKernel) -> Size:
     if pairs:
         kernel = in_pairs(kernel)
     elif (dots := as_dot_products(kernel, machine.lanes)) is not None:
-        return loops.row_kernel(frame, dots)
+        return rows.row_kernel(frame, dots)
     if kernel.packed and _panel(machine, kernel.column.extent) == 1:
         kernel = changed(kernel, packed=False)
     window = window_3x3(kernel) if kernel.packed else None
@@ -73,11 +73,11 @@ class CpuGenerator:
         frame = Frame(kernel, name, self.machine)
         match kernel:
             case MapKernel():
-                blocks = loops.map_kernel(frame, kernel)
+                blocks = maps.map_kernel(frame, kernel)
             case RowKernel():
-                blocks = loops.row_kernel(frame, kernel)
+                blocks = rows.row_kernel(frame, kernel)
             case SerialKernel():
-                blocks = loops.serial_kernel(frame, kernel)
+                blocks = maps.serial_kernel(frame, kernel)
             case MatmulKernel():
                 blocks = _product(frame, kernel)
             case _:

@@ -6,25 +6,33 @@ the second-level cache while panels pass it, and each panel is fetched during th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from jitnn.codegen.cpu.analysis import accesses, is_costly, run_stride, task_count
 from jitnn.codegen.cpu.arithmetic import element_of
-from jitnn.codegen.cpu.builder import Int, Value, ceil_div, least, most, select
+from jitnn.codegen.cpu.builder import Condition, Int, Value, ceil_div, least, most, select
 from jitnn.codegen.cpu.convolution import split_depth
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, write
-from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, Prefetch, panel_width
+from jitnn.codegen.cpu.microkernel import (
+    HALF_ROWS,
+    ROWS,
+    Matrix,
+    Microkernel,
+    Prefetch,
+    panel_width,
+)
 from jitnn.codegen.cpu.point import Point, evaluate
 from jitnn.codegen.cpu.staging import Span, in_place, stage
 from jitnn.ir import index
 from jitnn.ir.dtypes import F32
-from jitnn.ir.index import Lookup, Size, Var, stride
-from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel
+from jitnn.ir.index import Lookup, Size, Var, free_variables, stride
+from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, Store
 from jitnn.ir.scalar import Load, Scalar
 from jitnn.ir.terms import walk
 
-_DEPTH_BLOCK = 768
+_DEPTH_BLOCK = 1024
 _LEFT_FLOATS = 48 << 10
 _SUM_FLOATS = 32 << 10
 _MAX_TILES = 32
@@ -69,8 +77,12 @@ class Matmul:
         kernel = self.kernel
         batches = self.origin.index(kernel.batch.extent)
         tiles, panels = ceil_div(self.rows, ROWS), ceil_div(self.columns, self.width)
-        enough = ceil_div(4 * self.frame.machine.threads, batches * panels)
-        blocks = most(ceil_div(tiles, self.tiles), least(tiles, enough))
+        # Each block reads every panel, so short ones are made only to give all threads some work.
+        needed, balanced = (
+            ceil_div(n * self.frame.machine.threads, batches * panels) for n in (1, 4)
+        )
+        blocks = most(least(tiles, needed), least(tiles // 4, balanced))
+        blocks = most(blocks, ceil_div(tiles, self.tiles))
         for (batch, block), first, last in self.frame.share([batches, blocks, panels]):
             start, stop = (tiles * (block + i) // blocks * ROWS for i in (0, 1))
             rows = Span(kernel.row, start, least(stop, self.rows))
@@ -97,17 +109,12 @@ class Matmul:
         with f.loop(first, last, group) as start:
             stop = least(start + group, last)
             for depths in self._depths():
-                left, finishes = self._left(point, rows, depths), depths.stop >= self.depth
+                left = self._left(point, rows, depths)
                 with f.loop(start, stop) as panel:
                     sums = Matrix(waiting, self.width)
                     if not self.one_pass:
                         sums = sums.at((panel - start) * height)
-                    onward = panel + 1 < stop
-                    following = (
-                        select(onward | finishes, panel + 1, start),
-                        select(onward, depths.start, select(f.lift(finishes), 0, depths.stop)),
-                    )
-                    self._panel(point, left, rows, depths, panel, following, sums)
+                    self._panel(point, left, rows, depths, panel, (start, stop), sums)
 
     def _panel(
         self,
@@ -116,56 +123,93 @@ class Matmul:
         rows: Span,
         depths: Span,
         panel: Value,
-        following: tuple[Value, Value],
+        group: tuple[Value, Int],
         sums: Matrix,
     ) -> None:
-        """`following` is the panel and the depth that come next."""
         f, kernel, columns = self.f, self.kernel, self._columns(panel)
+        finishes, adds, onward = depths.stop >= self.depth, depths.start > 0, panel + 1 < group[1]
+        following = (
+            select(onward | finishes, panel + 1, group[0]),
+            select(onward, depths.start, select(f.lift(finishes), 0, depths.stop)),
+        )
         if kernel.packed:
             right = packed_address(point, kernel, panel, depths.start)
         else:
             right = self.frame.scratch((self.depth_block + self.lanes) * self.width)
             stage(point, kernel.right, depths, columns, Matrix(right, self.width))
+        few = kernel.packed and self.rows <= HALF_ROWS
+        if few is not False:
+            second = (panel - group[0]) & 1
+            with f.when(second.equals(0) & few):
+                other = packed_address(
+                    point, kernel, select(onward, panel + 1, panel), depths.start
+                )
+                self.micro.multiply_two(
+                    left, rows.length, (right, other), depths.length, sums, adds
+                )
+            before = 0 if self.one_pass else self.tiles * ROWS
+            sums = sums.at(select(f.lift(few), second, 0) * (HALF_ROWS - before))
         with f.loop(0, rows.length, ROWS) as row:
-            count, part, parts = (
-                least(rows.length - row, ROWS),
-                row // ROWS,
-                ceil_div(rows.length, ROWS),
-            )
+            count, parts = least(rows.length - row, ROWS), ceil_div(rows.length, ROWS)
+            tile = Span(rows.var, rows.start + row, rows.start + row + count)
+            sums = sums if self.one_pass else sums.at(row)
             ahead = None
             if kernel.packed:
-                ahead = Prefetch(packed_address(point, kernel, *following), part, parts)
+                ahead = Prefetch(packed_address(point, kernel, *following), row // ROWS, parts)
             else:
                 each = ceil_div(depths.length, parts)
-                self._fetch_right(point, following[0], following[1] + part * each, each)
-            sums = sums if self.one_pass else sums.at(row)
-            adds = depths.start > 0
-            self.micro.multiply(left.at(row), count, right, depths.length, sums, adds, ahead)
-            with f.when(depths.stop >= self.depth):
-                tile = Span(rows.var, rows.start + row, rows.start + row + count)
+                self._fetch_right(point, following[0], following[1] + row // ROWS * each, each)
+            self._fetch_for_epilogue(point, tile, columns, finishes)
+            if few is not True:
+                with f.when(True if few is False else ~few):
+                    for used in self._used_columns(columns):
+                        operands = left.at(row), count, right, depths.length
+                        self.micro.multiply(*operands, sums, adds, ahead, used)
+            with f.when(finishes):
                 self._epilogue(point, tile, columns, sums)
+
+    def _fetch_for_epilogue(self, point: Point, rows: Span, columns: Span, due: Condition) -> None:
+        """A residual's lines then arrive while the tile is multiplied."""
+        if loads := self._streams([store.value for store in self.kernel.stores], rows.var):
+            with self.f.when(due), self.f.loop(rows.start, rows.stop) as row:
+                for load in loads:
+                    self._fetch(point.at({rows.var: row, columns.var: columns.start}), load)
+
+    def _streams(self, roots: Iterable[Any], down: Var) -> list[Load | Store]:
+        """Those that run along the columns, and whose addresses are safe to work out anywhere."""
+        return [
+            access
+            for access in accesses(roots)
+            if down in free_variables([access.offset])
+            and run_stride(access.offset, self.kernel.column, self.width) == 1
+            and not any(isinstance(term, Lookup) for term in walk([access.offset]))
+        ]
+
+    def _fetch(self, point: Point, access: Load | Store) -> None:
+        address = point.address(access.buffer, access.offset)
+        for line in range(0, self.width * access.buffer.dtype.itemsize, LINE_BYTES):
+            prefetch(address.offset(line, "i8"))
+
+    def _used_columns(self, columns: Span) -> Iterator[int]:
+        """The last panel gets narrower code of its own, if that saves a tenth of the work."""
+        total = self.columns if isinstance(self.columns, int) else self.width
+        last = _round_up(total % self.width or self.width, self.lanes)
+        if total <= self.width or 10 * (self.width - last) < total:
+            yield last if total <= self.width else self.width
+            return
+        for used, chosen in [(self.width, columns.length > last), (last, columns.length <= last)]:
+            with self.f.when(chosen):
+                yield used
 
     def _fetch_right(self, point: Point, panel: Value, start: Value, count: Int) -> None:
         """Prefetches `count` rows of a panel that is yet to be staged."""
         column, depth = self.kernel.column, self.kernel.depth
-        for load in accesses([self.kernel.right]):
-            step = stride(load.offset, depth)
-            direct = not any(isinstance(term, Lookup) for term in walk([load.offset]))
-            if (
-                direct
-                and step not in (None, 0)
-                and run_stride(load.offset, column, self.width) == 1
-            ):
-                lines = -(-self.width * load.buffer.dtype.itemsize // LINE_BYTES)
-                skip = 1
-                if isinstance(step, int):
-                    skip = max(LINE_BYTES // (step * load.buffer.dtype.itemsize), 1)
-                with self.f.loop(start, start + count, skip) as k:
-                    at = point.at({column: panel * self.width, depth: k})
-                    for line in range(lines):
-                        prefetch(
-                            at.address(load.buffer, load.offset).offset(line * LINE_BYTES, "i8")
-                        )
+        for load in self._streams([self.kernel.right], depth):
+            step, skip = stride(load.offset, depth), 1
+            if isinstance(step, int):
+                skip = max(LINE_BYTES // (step * load.buffer.dtype.itemsize), 1)
+            with self.f.loop(start, start + count, skip) as k:
+                self._fetch(point.at({column: panel * self.width, depth: k}), load)
 
     def _left(self, point: Point, rows: Span, depths: Span) -> Matrix:
         kernel = self.kernel

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from jitnn.codegen.cpu.arithmetic import element_of, widen
@@ -11,6 +12,7 @@ from jitnn.codegen.cpu.builder import (
     Condition,
     Function,
     Int,
+    Module,
     Value,
     call,
     fma,
@@ -24,6 +26,7 @@ from jitnn.ir.dtypes import F32, DType
 from jitnn.ir.index import Size
 
 ROWS = 6
+HALF_ROWS = ROWS // 2
 _UNROLL = 4
 _LEAD_BYTES = 2048
 _BUSY_SUMS = 8
@@ -50,6 +53,13 @@ class Prefetch(NamedTuple):
     panel: Value
     part: Int
     parts: Int
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    panels: int
+    prefetches: bool
 
 
 def panel_width(machine: Machine, columns: Size) -> int:
@@ -109,8 +119,13 @@ class Microkernel:
         sums: Matrix,
         adds: Condition = False,
         ahead: Prefetch | None = None,
+        columns: int | None = None,
     ) -> None:
-        """`sums = left @ right`, or `+=` if `adds`. `sums` has room for `ROWS` rows."""
+        """`sums = left @ right`, or `+=` if `adds`. `sums` has room for `ROWS` rows.
+
+        `columns`, a multiple of the vector width, leaves out the rest of the panel.
+        """
+        columns = columns or self.width
         f = right.function
         address, pace = right, f.constant(0)
         if ahead is not None:
@@ -118,42 +133,68 @@ class Microkernel:
             address = ahead.panel.offset(pace * (depth // _UNROLL) * ahead.part, "i8")
             # A lone tile is bound by memory, and fetches just ahead of itself.
             address = select(f.lift(ahead.parts > 1), address, right.offset(_LEAD_BYTES, "i8"))
-        for height in self._variant(f, f.lift(rows)):
-            name = f"tile_{height}x{self.width}_{self.dtype}{'_ahead' * (ahead is not None)}"
-            if name not in f.module.functions:
-                self._define(Function(f.module, name, _PARAMETERS), height, ahead is not None)
-            f.run(name, *left[:2], rows, right, depth, *sums[:2], adds, address, pace)
-
-    def _variant(self, f: Function, rows: Value) -> Iterator[int]:
-        heights = self._heights()
+        heights, count = self._heights(), f.lift(rows)
         for lower, height in zip([0, *heights], heights, strict=False):
-            with f.when(len(heights) == 1 or (rows > lower) & (rows <= height)):
-                yield height
+            with f.when(len(heights) == 1 or (count > lower) & (count <= height)):
+                name = self._function(f.module, _Tile(height, columns, 1, ahead is not None))
+                f.run(name, *left[:2], rows, right, depth, *sums[:2], adds, address, pace)
 
-    def _define(self, f: Function, height: int, prefetches: bool) -> None:
+    def multiply_two(
+        self,
+        left: Matrix,
+        rows: Int,
+        panels: tuple[Value, Value],
+        depth: Int,
+        sums: Matrix,
+        adds: Condition,
+    ) -> None:
+        """At most `HALF_ROWS` rows times two panels. The second's sums start that many rows down.
+
+        So few rows are bound by memory, which delivers two streams faster than one.
+        """
+        f = left.address.function
+        height = self.total_rows if isinstance(self.total_rows, int) else HALF_ROWS
+        name = self._function(f.module, _Tile(height, self.width, 2, False))
+        f.run(name, *left[:2], rows, panels[0], depth, *sums[:2], adds, panels[1], 0)
+
+    def _function(self, module: Module, tile: _Tile) -> str:
+        name = f"tile_{tile.rows}x{tile.columns}x{tile.panels}_of_{self.width}_{self.dtype}"
+        name += "_ahead" * tile.prefetches
+        if name not in module.functions:
+            self._define(Function(module, name, _PARAMETERS), tile)
+        return name
+
+    def _define(self, f: Function, tile: _Tile) -> None:
+        """`ahead` is the second panel, or else what to prefetch, `pace` bytes at each turn."""
         left, left_stride, rows, right, depth, sums, sums_stride, adds, ahead, pace = f.parameters
         lanes, element = self.machine.lanes, element_of(self.dtype)
-        columns = range(0, self.width, lanes)
+        columns = range(0, tile.columns, lanes)
         # Rows past the last repeat it, so that they read nothing out of range.
-        starts = [left.offset(least(row, rows - 1) * left_stride) for row in range(height)]
-        totals = [f.constant(0, "float", lanes)] * (height * len(columns))
+        starts = [left.offset(least(row, rows - 1) * left_stride) for row in range(tile.rows)]
+        places = list(itertools.product(range(tile.panels), range(tile.rows), columns))
+        if tile.panels > 1:
+            # Registers hold the rows' factors while the columns pass, not the reverse.
+            places.sort(key=lambda place: (place[0], place[2]))
+        totals = [f.constant(0, "float", lanes)] * len(places)
 
         def step(k: Value, extra: int) -> None:
-            line = right.offset(k * self.width, element)
-            vectors = [
-                read(line.offset(extra * self.width + column, element), element, lanes)
-                for column in columns
-            ]
-            vectors = [widen(vector, self.dtype, self.machine) for vector in vectors]
-            for row, start in enumerate(starts):
-                factor = read(start.offset(k).offset(extra)).spread(lanes)
-                for position, vector in enumerate(vectors, row * len(vectors)):
-                    totals[position] = self.multiply_add(factor, vector, totals[position])
+            @cache
+            def vector(panel: int, column: int) -> Value:
+                line = (right, ahead)[panel].offset(k * self.width, element)
+                stored = read(line.offset(extra * self.width + column, element), element, lanes)
+                return widen(stored, self.dtype, self.machine)
+
+            @cache
+            def factor(row: int) -> Value:
+                return read(starts[row].offset(k).offset(extra)).spread(lanes)
+
+            for n, (panel, row, column) in enumerate(places):
+                totals[n] = self.multiply_add(factor(row), vector(panel, column), totals[n])
 
         unrolled = depth & -_UNROLL
         totals.append(ahead)
         with f.loop(0, unrolled, _UNROLL, totals) as k:
-            if prefetches:
+            if tile.prefetches:
                 for line in range(0, self._step_bytes // self.least_parts, LINE_BYTES):
                     prefetch(totals[-1].offset(line, "i8"))
                 totals[-1] = totals[-1].offset(pace, "i8")
@@ -163,11 +204,11 @@ class Microkernel:
         with f.loop(unrolled, depth, 1, totals) as k:
             step(k, 0)
         output = Matrix(sums, sums_stride)
-        addresses = [output.at(row, column).address for row in range(height) for column in columns]
+        addresses = [
+            output.at(p * HALF_ROWS + row).at(0, column).address for p, row, column in places
+        ]
         with f.when(adds, totals):
-            totals[:] = [
-                self.add(x, read(at, "float", lanes))
-                for x, at in zip(totals, addresses, strict=True)
-            ]
+            for n, address in enumerate(addresses):
+                totals[n] = self.add(totals[n], read(address, "float", lanes))
         for total, address in zip(totals, addresses, strict=True):
             write(address, total)

@@ -129,11 +129,15 @@ class Point:
         return self.function.vector(range(self.lanes.width), element)
 
     @cached_property
-    def mask(self) -> Value | None:
-        """The lanes that are in range, unless all are."""
+    def in_range(self) -> list[Value]:
+        """Signs, as from `signs`, for the lanes that are in range, unless all are."""
         if self.lanes is None or self.lanes.active == self.lanes.width:
-            return None
-        return self.lane_numbers("i32") < self.function.lift(self.lanes.active).resize("i32")
+            return []
+        return [self.lane_numbers("i32") - self.function.lift(self.lanes.active).resize("i32")]
+
+    @property
+    def mask(self) -> Value | None:
+        return self.in_range[0] < 0 if self.in_range else None
 
     def _has_vector_hole(self, term: Term) -> bool:
         vectors = {hole for hole, value in self.known.items() if value.lanes > 1}
@@ -194,15 +198,24 @@ class Point:
         terms = ((k, [self.indices(atom, element) for atom in atoms]) for atoms, k in x.items)
         return f.lift(_polynomial(terms))
 
-    def holds(self, conditions: Iterable[Index]) -> list[Value]:
-        """A condition that changes only between vectors gives a scalar."""
-        tests = []
+    def signs(self, conditions: Iterable[Index]) -> tuple[list[Value], list[Value]]:
+        """Truth values for the conditions that all lanes share, and int32 vectors for the rest.
+
+        A lane of those is negative where its condition holds. Unlike vectors of truth values,
+        LLVM combines them cheaply and leaves them outside the loops that they do not depend on.
+        """
+        shared, signs = [], []
         for x in conditions:
             if self.lanes is None or self.step(x) == 0 or self.step(x // self.lanes.width) == 0:
-                tests.append(self.function.lift(self.index(x)) >= 0)
+                shared.append(self.function.lift(self.index(x)) >= 0)
             else:
-                tests.append(self.indices(x, narrowest(x)) >= 0)
-        return tests
+                sign = self.indices(-1 - x, narrowest(x))
+                signs.append(sign if sign.element == "i32" else (sign >> 32).resize("i32"))
+        return shared, signs
+
+    def holds(self, conditions: Iterable[Index]) -> list[Value]:
+        shared, signs = self.signs(conditions)
+        return [*shared, all_of(signs) < 0] if signs else shared
 
     # Scalars
 
@@ -269,16 +282,18 @@ def evaluate(points: Sequence[Point], roots: Iterable[Scalar]) -> list[list[Valu
     """
     leader, terms = points[0]._values, list[Term](roots)
 
+    formula = functools.partial(arithmetic.formula, nonpositive=points[0].frame.nonpositive)
+
     def operands(term: Term) -> Iterable[Term]:
         if term in leader or not isinstance(term, _ARITHMETIC):
             return ()
-        return arithmetic.formula(term)[1] if isinstance(term, scalar.Call) else term.children
+        return formula(term)[1] if isinstance(term, scalar.Call) else term.children
 
     for term in post_order(terms, operands):
         if term in leader:
             continue
         if isinstance(term, scalar.Call):
-            compute, inputs = arithmetic.formula(term)
+            compute, inputs = formula(term)
             rows = [alike(*[point._values[x] for x in inputs]) for point in points]
             lanes = rows[0][0].lanes
             if lanes > 1 and any(is_costly(x) for x in (term, *term.operands) if x not in inputs):

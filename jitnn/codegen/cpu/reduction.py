@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from jitnn.codegen.cpu.analysis import points, scattered
 from jitnn.codegen.cpu.arithmetic import apply
-from jitnn.codegen.cpu.builder import Int, Value, fma, innermost, least, select
+from jitnn.codegen.cpu.builder import Int, Value, ceil_div, fma, innermost, least, most, select
 from jitnn.ir.dtypes import F32, FLOATS, DType
 from jitnn.ir.index import Var
 from jitnn.ir.kernel import Store
@@ -50,6 +50,17 @@ def reduce(point: Point, term: Reduce, stores: Sequence[Store] = ()) -> Value:
         return _Reduction(point, term, stores).result()
 
 
+def reduce_part(point: Point, term: Reduce, part: Value, parts: int) -> Value:
+    """One of `parts` about equal parts of a reduction, cut along its outermost loop."""
+    reduction = _Reduction(point, term, ())
+    axis = reduction.axes[0]
+    extent = point.index(axis.extent)
+    grain = reduction.width * CHAINS if axis is reduction.vector_axis else 1
+    size = ceil_div(extent, grain * parts) * grain
+    start = part * size
+    return reduction.result(start, most(start, least(start + size, extent)))
+
+
 class _Reduction:
     def __init__(self, point: Point, term: Reduce, stores: Sequence[Store]) -> None:
         self.point, self.term, self.stores = point, term, stores
@@ -64,8 +75,8 @@ class _Reduction:
             self.width = lanes
         self.identity = point.value(term.identity)
 
-    def result(self) -> Value:
-        total = self._accurately(self.point, self.axes)
+    def result(self, start: Int = 0, stop: Int | None = None) -> Value:
+        total = self._accurately(self.point, self.axes, start, stop)
         return self._across(total, 1) if self.vector_axis else total
 
     def _across(self, x: Value, lanes: int) -> Value:
@@ -78,18 +89,20 @@ class _Reduction:
             count = -(-count // self.width)
         return count if isinstance(count, int) and count <= _FLOAT32_STEPS else None
 
-    def _accurately(self, point: Point, axes: Sequence[Var]) -> Value:
+    def _accurately(
+        self, point: Point, axes: Sequence[Var], first: Int = 0, stop: Int | None = None
+    ) -> Value:
         f, axis = point.function, axes[0]
-        extent = point.index(axis.extent)
+        stop = point.index(axis.extent) if stop is None else stop
         if (self.term.function, self.term.dtype) != ("add", F32) or self._steps(axes):
-            return self._plainly(point, axes, 0, extent)
+            return self._plainly(point, axes, first, stop)
         rest = self._steps(axes[1:])
         piece = _FLOAT32_STEPS // rest if rest else 1
         piece *= self.width * CHAINS if axis is self.vector_axis else 1
         total = [f.constant(0, "double", self.width)]
-        with f.loop(0, extent, piece, total) as start:
+        with f.loop(first, stop, piece, total) as start:
             if rest:
-                part = self._plainly(point, axes, start, least(start + piece, extent))
+                part = self._plainly(point, axes, start, least(start + piece, stop))
             else:
                 part = self._accurately(point.at({axis: start}), axes[1:])
             total[0] += part.convert("fpext", "double")

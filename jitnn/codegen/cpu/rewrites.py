@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from functools import cmp_to_key
 from typing import Any
 
 from jitnn.codegen.cpu.analysis import is_contiguous
 from jitnn.ir.dtypes import F32, I32, U16, U32
-from jitnn.ir.index import Expr, FloorDiv, Size, Var, ceil_div, never_negative, stride
+from jitnn.ir.index import (
+    FloorDiv,
+    Index,
+    Size,
+    Var,
+    bounds,
+    ceil_div,
+    free_variables,
+    never_negative,
+    stride,
+)
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, RowKernel, Store
 from jitnn.ir.scalar import Bitcast, Holds, Hole, Load, Reduce, Scalar, call, cast, holds, select
 from jitnn.ir.terms import substitute, walk
@@ -31,9 +41,9 @@ def _divisions(roots: Any) -> int:
     return sum(isinstance(term, FloorDiv) for term in walk([roots]))
 
 
-def merge_axes(axes: Sequence[Var], stores: tuple[Store, ...]) -> Nest:
+def merge_axes(nest: Nest) -> Nest:
     """Join the last axes into one for as long as memory runs straight through them."""
-    axes = list(axes)
+    axes, stores = list(nest[0]), nest[1]
     while len(axes) > 1:
         outer, inner = axes[-2:]
         joined = Var(f"{outer.name}.{inner.name}", outer.extent * inner.extent)
@@ -48,35 +58,60 @@ def _provable_order(a: Size, b: Size) -> int:
     return 1 if never_negative(a - b) else -1
 
 
-def _cuts(axis: Var, stores: tuple[Store, ...]) -> list[Size]:
-    """Where along the axis a condition changes, rising, if their order can be proved."""
-    cuts: dict[Size, None] = {}
+def _tests(stores: tuple[Store, ...], axis: Var) -> Iterator[tuple[int, Index]]:
+    """The conditions `step * axis + rest >= 0` in which step is static, as (step, rest)."""
     for term in walk(stores):
         tests = term.when if type(term) is Load else term.conditions if type(term) is Holds else ()
         for test in tests:
-            if isinstance(test, Expr) and test.free == {axis} and stride(test, axis) in (1, -1):
-                cuts[axis - test if stride(test, axis) == 1 else test + axis + 1] = None
-    rising = sorted(cuts, key=cmp_to_key(_provable_order))
-    ends = [0, *rising, axis.extent]
-    proved = all(never_negative(b - a - 1) for a, b in itertools.pairwise(ends))
-    return rising if proved and len(rising) < _MAX_PIECES else []
+            if isinstance(step := stride(test, axis), int) and step:
+                yield step, test - step * axis
 
 
-def split_at_seams(axes: Sequence[Var], stores: tuple[Store, ...]) -> list[Nest]:
+def _turning_point(step: int, rest: Size) -> Size:
+    """The first position where a rising condition holds, or where a falling one fails."""
+    return ceil_div(-rest, step) if step > 0 else rest // -step + 1
+
+
+def _cut(nest: Nest, axis: Var, cuts: Iterable[Size]) -> list[Nest]:
+    """Nothing, unless the cuts are provably in some order and within the axis."""
+    axes, stores = nest
+    ends = [0, *sorted(dict.fromkeys(cuts), key=cmp_to_key(_provable_order)), axis.extent]
+    spans = list(itertools.pairwise(ends))
+    if not 1 < len(spans) <= _MAX_PIECES or not all(never_negative(b - a - 1) for a, b in spans):
+        return []
+    nests = []
+    for start, stop in spans:
+        part = Var(axis.name, stop - start)
+        nests.append(
+            ([part if a is axis else a for a in axes], substitute(stores, {axis: part + start}))
+        )
+    return nests
+
+
+def split_at_seams(nest: Nest) -> list[Nest]:
     """A concatenation as one nest for each part, which then reads its own source alone."""
+    axes, stores = nest
     for axis in axes:
-        cuts = _cuts(axis, stores)
-        if not cuts:
-            continue
-        nests = []
-        for start, stop in itertools.pairwise([0, *cuts, axis.extent]):
-            part = Var(axis.name, stop - start)
-            inside = substitute(stores, {axis: part + start})
-            nests.append(([part if a is axis else a for a in axes], inside))
+        tests = [(step, rest) for step, rest in _tests(stores, axis) if not free_variables([rest])]
+        parts = _cut(nest, axis, itertools.starmap(_turning_point, tests))
         # Padding has one source, and masks for it cost less than more passes and more code.
-        if all(_loads(inside) < _loads(stores) for _, inside in nests):
-            return nests
-    return [(list(axes), stores)]
+        if parts and all(_loads(inside) < _loads(stores) for _, inside in parts):
+            return parts
+    return [nest]
+
+
+def split_off_edges(nest: Nest) -> list[Nest]:
+    """A window that slides along the last axis needs masks only where it meets the padding."""
+    axes, stores = nest
+    if not axes:
+        return [nest]
+    cuts = [
+        _turning_point(step, limits[0])
+        for step, rest in _tests(stores, axes[-1])
+        if free_variables([rest]) - set(axes) and (limits := bounds(rest))
+    ]
+    parts = _cut(nest, axes[-1], cuts)
+    return parts if 0 < len(parts) <= 3 else [nest]
 
 
 def _loads(stores: tuple[Store, ...]) -> int:

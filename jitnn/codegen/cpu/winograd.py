@@ -27,8 +27,9 @@ from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel
 _A, _B = 0.625, 1.5
 _PLANES = 36
 _CHANNEL_BLOCK = 64
+_PANEL_FLOATS = 2048
+_SUM_FLOATS = 64 << 10
 _INPUT_FLOATS = 256 << 10
-_MAX_ROW_TILES = 17
 _SKEW = 16
 """Floats between planes, so that the same place in each falls in another set of the cache."""
 
@@ -86,10 +87,12 @@ class Winograd:
             *[index.ceil_div(v.extent, 4) for v in (window.y, window.x)],
         ]
         self.micro = Microkernel(frame.machine, self.width, index.product(self.grid), least_parts=4)
-        self.block = min(_CHANNEL_BLOCK, self.channels + -self.channels % self.lanes)
+        self.block = min(
+            _CHANNEL_BLOCK, _PANEL_FLOATS // self.width, self.channels + -self.channels % self.lanes
+        )
         blocks = -(-self.channels // self.block)
         fitting = _INPUT_FLOATS // (_PLANES * ROWS * blocks * self.block)
-        self.row_tiles = min(max(fitting, 3), _MAX_ROW_TILES)
+        self.row_tiles = max(min(fitting, _SUM_FLOATS // (_PLANES * ROWS * self.width)), 3)
         if isinstance(self.micro.total_rows, int):
             self.row_tiles = min(self.row_tiles, -(-self.micro.total_rows // ROWS))
 

@@ -1,0 +1,114 @@
+"""The schedules of map and serial kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from jitnn.codegen.cpu.analysis import (
+    cost,
+    is_contiguous,
+    points,
+    run_stride,
+    task_count,
+)
+from jitnn.codegen.cpu.arithmetic import element_of
+from jitnn.codegen.cpu.builder import ceil_div, least
+from jitnn.codegen.cpu.frame import Frame
+from jitnn.codegen.cpu.loops import each_point, shared_points, shared_runs, vector_widths
+from jitnn.codegen.cpu.memory import read
+from jitnn.codegen.cpu.microkernel import Matrix
+from jitnn.codegen.cpu.point import Point
+from jitnn.codegen.cpu.rewrites import merge_axes, split_at_seams, split_off_edges
+from jitnn.codegen.cpu.staging import Span, transpose
+from jitnn.ir.dtypes import BOOL
+from jitnn.ir.index import Size, Var
+from jitnn.ir.kernel import MapKernel, SerialKernel, Store
+from jitnn.ir.scalar import Load, Reduce
+from jitnn.ir.terms import walk
+
+_TILE_ROWS = _TILE_COLUMNS = 128
+_TURNS = 4
+
+
+def _crossing(
+    axes: Sequence[Var], stores: Sequence[Store], lanes: int
+) -> tuple[Var, list[Load]] | None:
+    """An outer axis, and the loads that are contiguous along it rather than along the last."""
+    long = [axis for axis in axes if not isinstance(axis.extent, int) or axis.extent >= lanes]
+    if len(long) < 2 or long[-1] is not axes[-1]:
+        return None
+    loads = [t for t in walk(stores, lambda t: not isinstance(t, Reduce)) if isinstance(t, Load)]
+    loads = [
+        load for load in loads if run_stride(load.offset, axes[-1], lanes) not in (-1, 0, 1, 2)
+    ]
+    for axis in reversed(long[:-1]):
+        crossing = [x for x in loads if x.dtype != BOOL and is_contiguous([x], axis, 1)]
+        if crossing:
+            return axis, crossing
+    return None
+
+
+def _map_in_tiles(
+    frame: Frame, axes: Sequence[Var], stores: Sequence[Store], across: Var, loads: Sequence[Load]
+) -> None:
+    """Transposes a tile of each of `loads` into scratch memory, and reads them from there."""
+    f, origin, lanes, last = frame.function, Point(frame), frame.machine.lanes, axes[-1]
+    others = [axis for axis in axes[:-1] if axis is not across]
+    height, width = origin.index(across.extent), origin.index(last.extent)
+    grid = [origin.index(axis.extent) for axis in others]
+    grid += [ceil_div(height, _TILE_ROWS), ceil_div(width, _TILE_COLUMNS)]
+    for (*outer, band), first, stop in frame.share(grid):
+        point = origin.at(dict(zip(others, outer, strict=True)))
+        rows = Span(across, band * _TILE_ROWS, least((band + 1) * _TILE_ROWS, height))
+        with f.loop(first * _TILE_COLUMNS, stop * _TILE_COLUMNS, _TILE_COLUMNS) as column:
+            columns = Span(last, column, least(column + _TILE_COLUMNS, width))
+            tiles = {}
+            for load in loads:
+                stride = _TILE_COLUMNS + 16
+                address = frame.scratch(_TILE_ROWS * stride, load.dtype.itemsize)
+                tiles[load] = Matrix(address, stride, element_of(load.dtype))
+                transpose(point, partial(Point.value, root=load), rows, columns, tiles[load])
+            with f.loop(0, rows.length) as row:
+                for at in point.at({across: rows.start + row}).sweep(last, lanes, *columns[1:]):
+                    place = row, at.index(last) - column
+                    known = {
+                        x: read(t.at(*place).address, t.element, lanes) for x, t in tiles.items()
+                    }
+                    at.given(known).store(stores)
+
+
+def map_kernel(frame: Frame, kernel: MapKernel) -> Size:
+    work: Size = 0
+    parts = split_at_seams((list(kernel.axes), kernel.stores))
+    for axes, stores in (nest for part in parts for nest in split_off_edges(merge_axes(part))):
+        if crossing := _crossing(axes, stores, frame.machine.lanes):
+            _map_in_tiles(frame, axes, stores, *crossing)
+        else:
+            widths = vector_widths(frame, axes[-1], stores) if axes else []
+            for point in shared_points(frame, axes, widths):
+                point.store(stores)
+        work += points(axes) * cost(stores)
+    return task_count(work, frame.machine.lanes)
+
+
+def serial_kernel(frame: Frame, kernel: SerialKernel) -> Size:
+    width, lanes, stores = frame.machine.lanes, kernel.lanes, kernel.stores
+    if lanes and all(run_stride(store.offset, lanes[-1], width) == 1 for store in stores):
+        for outer, start, stop in shared_runs(frame, lanes, width):
+            for step in each_point(outer, kernel.steps):
+                for point in step.sweep(lanes[-1], width, start, stop):
+                    point.store(stores)
+    elif lanes:
+        # Neighbouring lanes take turns, so that one need not wait for its own last store.
+        f, width = frame.function, 1
+        for outer, start, stop in shared_runs(frame, lanes, 1):
+            with f.loop(start, stop, _TURNS) as first:
+                for step in each_point(outer, kernel.steps):
+                    with f.loop(first, least(first + _TURNS, stop)) as lane:
+                        step.at({lanes[-1]: lane}).store(stores)
+    else:
+        for only in shared_points(frame, [], []):
+            for point in each_point(only, kernel.steps):
+                point.store(stores)
+    return task_count(points(lanes + kernel.steps) * cost(stores), width) if lanes else 1
