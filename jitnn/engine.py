@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from jitnn import feeds
 from jitnn.devices.base import Device
@@ -22,6 +23,10 @@ from jitnn.runtime.plan import Plan
 from jitnn.runtime.scheduler import Scheduler
 from jitnn.runtime.stats import Stats
 
+if TYPE_CHECKING:
+    from jitnn.reports.explanation import Explanation
+    from jitnn.reports.profile import Profile
+
 Feed = Mapping[str, Any]
 _PIPELINE_DEPTH = 3
 """One call uploading, one computing and one downloading."""
@@ -30,13 +35,20 @@ _PIPELINE_DEPTH = 3
 class Engine:
     """Made by `jitnn.compile`. Any number of threads may call it."""
 
-    def __init__(self, model: Model, options: Options, device: Device | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        device: Device | None = None,
+        binaries: Mapping[str, bytes] | None = None,
+    ) -> None:
         self.model, self.options = model, options
         self.stats = Stats()
         cache = DiskCache(options.cache_folder)
         device = device or open_device(options.device, options.target, options.threads, cache)
         self.device = device.name
         self.library = KernelLibrary(device.compiler, cache, self.stats)
+        self.library.binaries.update(binaries or {})
         self._scheduler = Scheduler(device, self.library, self.stats, options.memory_limit)
         self._runner = Runner(model, options, self._scheduler)
         self.inputs, self.target = self._runner.inputs, self._runner.target
@@ -105,6 +117,30 @@ class Engine:
     def plan(self, feed: Feed) -> Plan:
         """The plan for inputs of these shapes, built and compiled if need be."""
         return self._runner.plan(feed)
+
+    def explain(self, feed: Feed) -> Explanation:
+        """What each kernel of the plan does, why fusion stopped there, and where memory goes."""
+        from jitnn.reports.explanation import explain
+
+        return explain(self.plan(feed), self._scheduler)
+
+    def profile(self, feed: Feed) -> Profile:
+        """The time that each kernel takes on these inputs."""
+        from jitnn.reports.profile import profile
+
+        self.run(feed)
+        return profile(self._runner.route_on_host(feed), self._scheduler)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `jitnn.load`, with the model and the kernels compiled so far."""
+        from jitnn.saved.saving import save
+
+        save(self, self._runner, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from jitnn.saved.saving import pickled
+
+        return pickled(self, self._runner)
 
     def close(self) -> None:
         """Give back the engine's memory, once the calls that are running have ended."""

@@ -57,12 +57,21 @@ class Runner:
             scheduler.prepare,
             partial(_run_stage, scheduler),
         )
+        self.ranges = ranges
         self._widening = threading.Lock()
         self._names = [spec.name for spec in self.inputs]
         self._seeds = itertools.count() if RANDOM_SEED in model.optional_inputs else None
         self._warm: Recent[tuple[Any, ...], Placement] = Recent(_MAX_WARM_SHAPES)
         """For the types and shapes of plain NumPy calls that have passed their checks."""
         self._widening_as_needed(lambda planner: self._build_ahead(planner, ranges))
+
+    @property
+    def planner(self) -> Planner:
+        return self._planner
+
+    def route_on_host(self, feed: Mapping[str, Any]) -> Route:
+        host = {name: feeds.as_numpy(name, x) for name, x in feed.items()}
+        return self._widening_as_needed(partial(self._route, self._check(host)))[0]
 
     def run_warm(self, arrays: Sequence[Any]) -> Sequence[Array] | None:
         """The short way, for arrays like those of an earlier call."""

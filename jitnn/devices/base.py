@@ -22,6 +22,9 @@ ALIGNMENT = 256
 class Compiler(ABC):
     """Turns kernel source into machine code. It needs no device, and threads may share it."""
 
+    suffixes = (".cu", ".cubin")
+    """Of files that hold its source and its output."""
+
     @property
     @abstractmethod
     def identity(self) -> str:
@@ -97,6 +100,8 @@ class Device(ABC):
     compiler: Compiler
     shares_host_memory: bool
     """Whether kernels can use any host address, which makes copies needless."""
+    runs = True
+    """False for a stand-in that only compiles."""
     checks_accesses = False
     """Whether `Stream.confine` is worth calling."""
     exchanges_arrays = False

@@ -15,12 +15,12 @@ from jitnn.runtime.stats import Stats
 
 class KernelLibrary:
     def __init__(self, compiler: Compiler, cache: DiskCache, stats: Stats) -> None:
-        self._compiler, self._cache, self._stats = compiler, cache, stats
+        self.compiler, self._cache, self._stats = compiler, cache, stats
         self.binaries: dict[str, bytes] = {}
         """By `key`."""
 
     def key(self, program: Program) -> str:
-        return cache_key(f"{self._compiler.identity}\n{program.source}")
+        return cache_key(f"{self.compiler.identity}\n{program.source}")
 
     def binary(self, program: Program) -> bytes:
         return self.binaries[self.key(program)]
@@ -40,7 +40,7 @@ class KernelLibrary:
         pool = ThreadPoolExecutor(os.cpu_count(), "jitnn-compile")
         try:
             longest_first = sorted(missing, key=lambda key: -len(missing[key]))
-            jobs = {key: pool.submit(self._compiler.compile, missing[key]) for key in longest_first}
+            jobs = {key: pool.submit(self.compiler.compile, missing[key]) for key in longest_first}
             yield
             for key, job in jobs.items():
                 self.binaries[key] = job.result()

@@ -71,6 +71,8 @@ class Planner:
     run: RunStage
 
     def __post_init__(self) -> None:
+        self.calls: Recent[Call, None] = Recent(_MAX_SIGNATURES)
+        """Those that needed a new plan. A saved engine is made to serve them."""
         self._lock = threading.RLock()
         self._stages: Recent[Signature, list[Stage]] = Recent(_MAX_SIGNATURES)
         self._traces: Recent[Signature, _Trace] = Recent(4)
@@ -144,7 +146,7 @@ class Planner:
         route = Route([], list(call.symbols), list(inputs or ()))
         scope = SizeScope(route.symbols, call.names)
         candidates = self._stages.get(call.signature, [])
-        self._stages[call.signature] = candidates
+        self._stages[call.signature], self.calls[call] = candidates, None
         with scope.active():
             trace = self._traces.get(call.signature)
             if trace is None or not scope.values.satisfy(trace.guards):

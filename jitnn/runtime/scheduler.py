@@ -60,6 +60,8 @@ class Scheduler:
         programs = {kernel.source: kernel.program for kernel in stage.kernels}
         new = [program for source, program in programs.items() if source not in self._functions]
         with self.library.compiling(new):
+            if not self.device.runs:
+                return
             try:
                 with self._gate:
                     self.require_open()
@@ -102,7 +104,7 @@ class Scheduler:
 
     def _new_lane(self, placement: Placement, stream: Stream | None = None) -> Lane:
         if self.device.shares_host_memory:
-            return HostLane(self._resources)
+            return HostLane(self._resources, stream)
         return (CopyingLane if placement.copies else BorrowingLane)(self._resources, stream)
 
     def run(
@@ -121,6 +123,17 @@ class Scheduler:
             self.require_open()
             self._streaming = self._streaming or StreamingLane(self._resources)
             return _call(self._streaming, placement, inputs, outputs)
+
+    def run_on(self, stream: Stream, placement: Placement, inputs: Sequence[Any]) -> None:
+        """One call on a lane of its own, for a stream that times its work."""
+        with self._gate:
+            if self._budget is not None:
+                raise OutOfMemoryError("profile needs room on the device for the whole model")
+            lane = self._new_lane(placement, stream)
+            try:
+                _call(lane, placement, inputs, None)
+            finally:
+                lane.release()
 
     def _run_resident(
         self, placement: Placement, inputs: Sequence[Any], outputs: Sequence[Any] | None

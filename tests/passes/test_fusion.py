@@ -1,0 +1,157 @@
+"""Which kernels a graph becomes."""
+
+import numpy as np
+import pytest
+
+import jitnn
+from jitnn import ops
+from jitnn.passes.layout import Role
+from tests import support
+from tests.support import assert_close, run
+
+
+def stored_types(kernel):
+    return sorted(store.buffer.dtype.name for store in kernel.loops.stores)
+
+
+@pytest.mark.parametrize("rows", [1, 33, 128])
+def test_bias_and_relu_join_the_matmul(device, randn, rows):
+    x, w, bias = randn(rows, 70), randn(70, 45), randn(45)
+    result, kernels = run(lambda x: ops.relu(x @ w + bias), x, device=device)
+    assert [kernel.ops for kernel in kernels] == [("matmul", "add", "relu")]
+    assert_close(result, np.maximum(x.astype(np.float64) @ w + bias, 0))
+
+
+def test_unfused_gives_a_kernel_to_each_operation_that_moves_data(randn):
+    def model(x):
+        return ops.tanh((x.reshape(6, 4).T @ x.reshape(6, 4) + 1).reshape(16))
+
+    x = randn(24)
+    result, kernels = run(model, x, device="cpu", fuse=False)
+    moving = [[op for op in kernel.ops if op != "reshape"] for kernel in kernels]
+    assert moving == [["transpose"], ["matmul"], ["add"], ["tanh"]]
+    assert kernels[1].refusals[0].endswith("fusion is turned off")
+    assert_close(result, np.tanh(x.reshape(6, 4).T @ x.reshape(6, 4) + 1).reshape(16))
+
+
+def test_an_epilogue_writes_several_outputs_through_views(device, randn):
+    def model(x, y):
+        product = x @ w
+        return product, (product.reshape(9, 3, 8).transpose(1, 0, 2) + y) * 2
+
+    x, w, y = randn(9, 16), randn(16, 24), randn(3, 9, 8)
+    results, kernels = run(model, x, y, device=device)
+    assert len(kernels) == 1
+    for result, expected in zip(results, model(x.astype(np.float64), y), strict=True):
+        assert_close(result, expected)
+
+
+def test_a_cheap_producer_folds_into_the_loader_of_a_narrow_matmul_only(randn):
+    x, narrow, wide = randn(40, 32), randn(32, 16), randn(32, 1024)
+    assert len(run(lambda x: ops.relu(x) @ narrow, x, device="cpu")[1]) == 1
+    first, _ = run(lambda x: ops.relu(x) @ wide, x, device="cpu")[1]
+    assert "would compute it again for each tile" in first.refusals[0]
+
+
+def test_projections_merge_and_attention_reads_them_in_place(device, randn):
+    def block(f, x):
+        q, k, v = ((x @ w + b).reshape(2, 11, 3, 8).swapaxes(1, 2) for w, b in projections)
+        return (f.softmax(q @ k.mT) @ v).swapaxes(1, 2).reshape(2, 11, 24) @ projections[0][0] + x
+
+    x, projections = randn(2, 11, 24), [(randn(24, 24) / 5, randn(24)) for _ in range(3)]
+    result, kernels = run(lambda x: block(ops, x), x, device=device)
+    assert [kernel.name for kernel in kernels] == ["k_matmul_add", "k_attention", "k_matmul_add"]
+    assert_close(result, block(support, x.astype(np.float64)))
+
+
+def test_reductions_over_the_same_rows_share_a_kernel(device, randn):
+    def model(x):
+        mean = x.mean(-1, keepdims=True)
+        return (x - mean) / ((x * x).mean(-1, keepdims=True) - mean * mean + 1), mean
+
+    x = randn(5, 300)
+    results, kernels = run(model, x, device=device)
+    assert len(kernels) == 1
+    for result, expected in zip(results, model(x.astype(np.float64)), strict=True):
+        assert_close(result, expected)
+
+
+def test_branches_write_into_their_concatenation_channels_last(device, randn):
+    def model(f, x):
+        stem = f.conv(x, w0)
+        return f.conv(join([f.conv(stem, w1, padding=1), stem], 1), w2)
+
+    x, w0, w1, w2 = randn(2, 3, 9, 7), randn(8, 3, 1, 1), randn(16, 8, 3, 3), randn(5, 24, 1, 1)
+    join = ops.concat
+    result, kernels = run(lambda x: model(ops, x), x, device=device)
+    assert [kernel.name for kernel in kernels] == ["k_conv"] * 3
+    last = kernels[-1].loops
+    assert last.left.offset is last.row * 24 + last.depth
+    join = np.concatenate
+    assert_close(result, model(support, x))
+
+
+def test_batch_norm_folds_into_the_convolution(randn):
+    x, w, (bias, mean, gain, shift), variance = (
+        randn(1, 3, 6, 6),
+        randn(4, 3, 3, 3),
+        randn(4, 4),
+        randn(4) ** 2,
+    )
+    result, (kernel,) = run(
+        lambda x: ops.batch_norm(ops.conv(x, w, bias), mean, variance, gain, shift), x, device="cpu"
+    )
+    assert kernel.name == "k_conv_add" and kernel.ops == ("conv", "batch_norm")
+    assert sum(slot.role is Role.WEIGHT for slot in kernel.step.slots) == 2
+    plain = support.conv(x, w).transpose(0, 2, 3, 1) + bias
+    expected = (plain - mean) / np.sqrt(variance + 1e-5) * gain + shift
+    assert_close(result, expected.transpose(0, 3, 1, 2))
+
+
+def test_a_very_long_chain_is_cut_into_kernels_that_repeat(randn):
+    def chain(x):
+        for _ in range(1500):
+            x = x * 0.999 + 0.001
+        return x
+
+    x = randn(10)
+    engine = jitnn.compile(chain, x, device="cpu", cache=False)
+    assert engine.stats.kernels_compiled <= 3 < len(engine.plan({"x": x}).kernels) < 40
+    assert_close(engine(x), chain(x), 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_precision_narrows_operands_and_keeps_the_residual_stream(device, randn, precision):
+    def block(f, x):
+        x = f.layer_norm(x)
+        return f.layer_norm(x + (x @ up) ** 2 @ down)
+
+    x, up, down = randn(19, 32), randn(32, 300) / 6, randn(300, 32) / 99
+    result, kernels = run(lambda x: block(ops, x), x, device=device, precision=precision)
+    written = [stored_types(kernel) for kernel in kernels]
+    assert written == [[precision, "float32"], [precision], ["float32"], ["float32"]]
+    assert result.dtype == np.float32
+    assert_close(result, block(support, x.astype(np.float64)), support.TOLERANCES[precision])
+
+
+@pytest.mark.parametrize("culprit", ["activation", "weight"])
+def test_float16_overflow_widens_that_operation_and_says_so(device, randn, culprit):
+    def model(x):
+        hidden = x @ first
+        return hidden @ second
+
+    x, first, second = randn(5, 16), randn(16, 300), randn(300, 8)
+    if culprit == "weight":
+        second[7, 3] = 1e6
+    else:
+        x *= 15_000
+    with pytest.warns(
+        UserWarning, match=r"matmul \(test_fusion.py:\d+\) overflows float16.*keep_wide"
+    ) as seen:
+        result, kernels = run(model, x, device=device, precision="float16")
+    assert len(seen) == 1
+    assert [kernel.loops.left.dtype.name for kernel in kernels[-2:]] == ["float16", "float32"]
+    assert_close(result, model(x.astype(np.float64)), support.TOLERANCES["float16"])
+    remedy = [kernels[-1].nodes[0]]
+    again = run(model, x, device=device, precision="float16", keep_wide=remedy)[0]
+    np.testing.assert_array_equal(again, result)

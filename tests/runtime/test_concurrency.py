@@ -1,0 +1,87 @@
+import asyncio
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jitnn
+from jitnn.runtime.dispatch import Dispatcher
+from tests.runtime.models import encoder, expected, ids
+from tests.support import assert_close
+
+
+def test_threads_get_the_single_threaded_results(device):
+    lengths = [1, 3, 9, 40, 17, 300, 2]
+    alone = encoder(device)
+    wanted = {rows: alone(ids(rows)) for rows in lengths}
+    engine = encoder(device, cache=False)
+    calls = np.random.default_rng(0).choice(lengths, 40 if device == "emulator" else 2000).tolist()
+    with ThreadPoolExecutor(8) as pool:
+        for rows, result in zip(calls, pool.map(lambda n: engine(ids(n)), calls), strict=True):
+            np.testing.assert_array_equal(result, wanted[rows])
+
+
+def test_map_keeps_order_and_copes_with_a_reused_buffer(device):
+    def feeds():
+        buffer = ids(6)
+        for seed in range(9):
+            buffer[:] = ids(6, seed)
+            yield {"ids": buffer}
+        yield {"wrong": buffer}
+
+    results = encoder(device).map(feeds())
+    for seed in range(9):
+        assert_close(next(results)["output"], expected(ids(6, seed)))
+    with pytest.raises(jitnn.InputError, match="no input 'wrong'"):
+        next(results)
+
+
+def test_submit_works_with_asyncio_and_carries_errors(device):
+    engine = encoder(device)
+
+    async def call(rows):
+        return await asyncio.wrap_future(engine.submit({"ids": rows}))
+
+    assert_close(asyncio.run(call(ids(7)))["output"], expected(ids(7)))
+    with pytest.raises(jitnn.InputError, match="index 99"):
+        asyncio.run(call([99]))
+
+
+def test_priority_timeout_and_cancellation():
+    dispatcher, started, release, ran = Dispatcher(1), threading.Event(), threading.Event(), []
+    dispatcher.submit(lambda: started.set() or release.wait(), 0, None)
+    started.wait()
+    futures = {
+        name: dispatcher.submit(lambda name=name: ran.append(name), priority, timeout)
+        for name, priority, timeout in [
+            ("low", -1, None),
+            ("plain", 0, None),
+            ("late", 9, 0.01),
+            ("cancelled", 9, None),
+            ("high", 5, None),
+        ]
+    }
+    assert futures["cancelled"].cancel()
+    with pytest.raises(TimeoutError, match=r"timeout of 0\.01 s"):
+        futures["late"].result()
+    release.set()
+    futures["low"].result()
+    assert ran == ["high", "plain", "low"]
+    with pytest.raises(CancelledError):
+        futures["cancelled"].result()
+
+
+def test_an_interrupt_while_tracing_leaves_the_engine_usable():
+    interrupts = []
+
+    def model(x):
+        if interrupts:
+            raise interrupts.pop()
+        return x + 1
+
+    engine = jitnn.compile(model, [1.0], device="cpu")
+    interrupts.append(KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        engine([1.0, 2.0])
+    assert engine([1.0, 2.0]).tolist() == [2, 3]
