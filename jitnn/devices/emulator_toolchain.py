@@ -48,6 +48,8 @@ _LAUNCH_BOUNDS = re.compile(r"__launch_bounds__\(([^,()]+),?([^,()]*)\)\s*(?:voi
 
 
 class EmulatorCompiler(Compiler):
+    suffixes = (".cu", ".so")
+
     def __init__(self, target: GpuTarget) -> None:
         self._flags = [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={target.capability}0"]
         if target.arch == "sm_90a":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -45,7 +46,7 @@ class OnnxModel:
             known = f"opsets {OLDEST_OPSET} to {newest} are supported with this release of onnx"
             raise UnsupportedError(f"{name} has opset {opsets['']}, but {known}")
         parser = Parser(proto, weights)
-        self._weights = weights
+        self.reader = weights
         self._body = parser.graph(proto.graph, Scope(opsets), payloads)
         inputs = _specs(parser, "input", proto.graph.input)
         self.inputs: Sequence[TensorSpec] = [x for x in inputs if x.name not in self._body.weights]
@@ -56,10 +57,16 @@ class OnnxModel:
         self.outputs: Sequence[TensorSpec] = _specs(parser, "output", _typed_outputs(proto))
         parser.refuse_unsupported()
         _check_names(self._body)
+        self.weights, self.structure = self._body.weights, _without_weights(proto)
+        """Together, all that is needed to write the model again."""
+
+    def interpreter(self, seed: Tensor) -> Interpreter:
+        return Interpreter(seed)
 
     def trace(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        self._weights.check_unchanged()
-        interpreter = Interpreter(inputs.get(RANDOM_SEED.name, constant(0, RANDOM_SEED.dtype)))
+        self.reader.check_unchanged()
+        seed = inputs.get(RANDOM_SEED.name, constant(0, RANDOM_SEED.dtype))
+        interpreter = self.interpreter(seed)
         current_graph().live_values = interpreter.live_values
         specs = [x for x in (*self.inputs, *self.optional_inputs) if x.name in inputs]
         given = {x.name: tagged(inputs[x.name], x.dtype) for x in specs}
@@ -72,6 +79,14 @@ class OnnxModel:
                 )
             results.append(stored(value))
         return results
+
+
+def _without_weights(proto: onnx.ModelProto) -> onnx.ModelProto:
+    def fields(message: Any, *left_out: str) -> dict[str, Any]:
+        return {f.name: value for f, value in message.ListFields() if f.name not in left_out}
+
+    graph = onnx.GraphProto(**fields(proto.graph, "initializer", "sparse_initializer"))
+    return onnx.ModelProto(**fields(proto, "graph", "training_info"), graph=graph)
 
 
 def _check_names(body: Body) -> None:

@@ -124,6 +124,11 @@ class WeightReader:
         self.real_folders = [path.parent.resolve(), path.resolve().parent] if path else []
         self._mapped: dict[Path, tuple[memoryview, os.stat_result]] = {}
 
+    @property
+    def files(self) -> list[Path]:
+        """The files of external data that have been read."""
+        return list(self._mapped)
+
     def check_unchanged(self) -> None:
         """A mapped file that was rewritten in place no longer holds this model's weights."""
         for path, (_, before) in self._mapped.items():

@@ -1,0 +1,3 @@
+from jitnn.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""The `jitnn` command. Whatever is wrong with its input takes one line on standard error."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from jitnn.cli.commands import app
+from jitnn.ir.errors import JitnnError
+from jitnn.text import printable
+
+_UsageError: Any = typer.BadParameter.__base__
+_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            status = app(arguments or ["--help"], prog_name="jitnn", standalone_mode=False)
+        sys.stdout.flush()
+    except _UsageError as error:
+        status = _MISUSED
+        _say("error", error.format_message())
+    except (KeyboardInterrupt, typer.Abort):
+        status = _INTERRUPTED
+    except BrokenPipeError:
+        status = _FAILED
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+    except (JitnnError, OSError, MemoryError) as error:
+        status = _FAILED
+        _say("error", str(error) or "out of memory")
+    sys.exit(status or 0)
+
+
+def _say(kind: str, message: object) -> None:
+    line = " ".join(part.strip() for part in str(message).split("\n"))
+    print(f"jitnn: {kind}: {printable(line)}", file=sys.stderr)

@@ -1,0 +1,147 @@
+"""The arguments that several commands share. Importing this loads nothing heavy."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jitnn.ir.errors import OptionError
+
+Sizes = int | tuple[int, int]
+
+
+def _engine_option(*names: str, metavar: str | None = None, help: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, rich_help_panel="Engine", show_default=False)
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    device: Annotated[
+        str | None, _engine_option(metavar="NAME", help="auto, cuda, cuda:N, cpu or emulator.")
+    ] = None
+    precision: Annotated[
+        str | None, _engine_option(metavar="TYPE", help="tf32, float16 or bfloat16.")
+    ] = None
+    fuse: Annotated[
+        bool | None, _engine_option("--fuse/--no-fuse", help="Without: a kernel an operation.")
+    ] = None
+    target: Annotated[
+        str | None, _engine_option(metavar="ARCH", help="GPU architecture, such as sm_90a.")
+    ] = None
+    emitter: Annotated[
+        str | None, _engine_option(metavar="NAME", help="What GPU kernels are written in.")
+    ] = None
+    threads: Annotated[int | None, _engine_option(metavar="N", help="CPU threads.")] = None
+    memory_limit: Annotated[
+        str | None, _engine_option(metavar="BYTES", help="Most device memory, such as 128MB.")
+    ] = None
+    cache: Annotated[Path | None, _engine_option(metavar="DIR", help="The kernel cache.")] = None
+    no_cache: Annotated[bool, _engine_option("--no-cache", help="Use no kernel cache.")] = False
+    options: Annotated[
+        Path | None, _engine_option(metavar="FILE", help="Options as JSON, which flags override.")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """For `jitnn.compile`."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if given.pop("no_cache"):
+            given["cache"] = False
+        if self.memory_limit is not None:
+            given["memory_limit"] = _bytes(self.memory_limit)
+        from_file = _read_options(given.pop("options")) if self.options else {}
+        return from_file | given
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="An ONNX file, a saved engine, or hf://OWNER/REPO/FILE."),
+    ]
+    inputs: Annotated[
+        Path | None, Option("--inputs", "-i", metavar="X.npz", help="The inputs, by name.")
+    ] = None
+    shape: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=SIZE",
+            help="Sizes for generated inputs: batch=8, or input_ids=8x128. For build, also ranges: "
+            "batch=1..8. Repeatable.",
+        ),
+    ] = None
+    trusted: Annotated[
+        bool, Option("--trusted", help="Run the machine code in a saved engine.")
+    ] = False
+
+    def shapes(self) -> dict[str, Sizes | list[Sizes]]:
+        """A name with one entry may be a dynamic size's, or that of an input with one axis."""
+        shapes: dict[str, Sizes | list[Sizes]] = {}
+        for text in self.shape or ():
+            name, _, sizes = text.rpartition("=")
+            found = [
+                re.fullmatch(r"([0-9]{1,15})(?:\.\.([0-9]{1,15}))?", s) for s in sizes.split("x")
+            ]
+            if not name or not all(found):
+                forms = "batch=8, batch=1..8 or input_ids=8x128"
+                raise OptionError(f"--shape takes a name and sizes, like {forms}, not {text!r}")
+            entries: list[Sizes] = [
+                (int(m[1]), int(m[2])) if m[2] else int(m[1]) for m in found if m
+            ]
+            shapes[name] = entries if len(entries) > 1 else entries[0]
+        return shapes
+
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
+Seconds = Annotated[float, Option(metavar="S", min=0, max=3600, help="How long to time for.")]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each parameter that is a dataclass, in that parameter's place."""
+    own = inspect.signature(command, eval_str=True).parameters
+    groups = {n: p.annotation for n, p in own.items() if isinstance(p.annotation, type)}
+    groups = {name: kind for name, kind in groups.items() if dataclasses.is_dataclass(kind)}
+    flat = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for name, outer in own.items()
+        for parameter in (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [outer]
+        )
+    ]
+
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        made = {
+            name: kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
+            for name, kind in groups.items()
+        }
+        command(**made, **given)
+
+    vars(call)["__signature__"] = inspect.Signature(flat)
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return call
+
+
+def _bytes(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if found is None:
+        raise OptionError(f"--memory-limit takes bytes, like 128MB or 2GiB, not {text!r}")
+    unit: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return int(float(found[1]) * unit)
+
+
+def _read_options(path: Path) -> dict[str, Any]:
+    try:
+        options = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", error)
+        raise OptionError(f"cannot read options from {str(path)!r}: {reason}") from None
+    if not isinstance(options, dict):
+        raise OptionError(f"{str(path)!r} must hold a JSON object of options")
+    return options

@@ -1,0 +1,70 @@
+"""Reads, writes and makes up the arrays of a call."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from jitnn.frontends.base import TensorSpec
+from jitnn.ir.dtypes import Array
+from jitnn.ir.errors import InputError, JitnnError
+from jitnn.shapes import Range
+
+
+def read_npz(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """NumPy stores bfloat16 and its kin as plain bytes, which get their input's type back."""
+    arrays, types = {}, {spec.name: spec.dtype for spec in specs}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.namelist():
+                with archive.open(member) as file:
+                    arrays[member.removesuffix(".npy")] = npy.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}") from None
+    except Exception as error:  # Damage surfaces from zipfile, zlib or NumPy, as a dozen types.
+        raise InputError(f"{str(path)!r} is not an .npz file of arrays: {error}") from None
+    for name, array in arrays.items():
+        wanted = types.get(name, array.dtype)
+        if array.dtype == f"V{wanted.itemsize}" and wanted.kind == "V":
+            arrays[name] = array.view(wanted)
+    return arrays
+
+
+def write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
+    """As `numpy.savez`, which takes names such as "file" for its own arguments.
+
+    Types that NumPy cannot read back, such as bfloat16, are widened to float32.
+    """
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            member = zipfile.ZipInfo(f"{name}.npy")
+            if member.filename != f"{name}.npy" or len(name.encode()) > 60_000:
+                raise JitnnError(f"an .npz file cannot hold an array named {name[:80]!r}")
+            readable = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+            with archive.open(member, "w", force_zip64=True) as stream:
+                npy.write_array(stream, readable, allow_pickle=False)
+
+
+def generated(specs: Sequence[TensorSpec], ranges: Mapping[str, Range]) -> dict[str, Array]:
+    """Normal floats, and ones for the rest: a valid token, length and mask. Token types are 0."""
+    unknown = [spec.name for spec in specs if spec.shape is None]
+    unknown += [n for s in specs for n in s.shape or () if isinstance(n, str) and n not in ranges]
+    if unknown:
+        flags = " ".join(f"--shape {f'{name}=N'!r}" for name in dict.fromkeys(unknown))
+        raise InputError(f"the model has dynamic sizes: give --inputs X.npz, or {flags}")
+    rng, arrays = np.random.default_rng(0), {}
+    for spec in specs:
+        shape = [ranges[n][1] if isinstance(n, str) else n for n in spec.shape or ()]
+        try:
+            if "float" in spec.dtype.name and "mask" not in spec.name:
+                arrays[spec.name] = np.asarray(rng.standard_normal(shape, np.float32), spec.dtype)
+            else:
+                arrays[spec.name] = np.full(shape, "type" not in spec.name, spec.dtype)
+        except (MemoryError, ValueError):
+            raise InputError(f"input {spec.name!r} is too large at shape {shape}") from None
+    return arrays

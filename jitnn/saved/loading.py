@@ -1,0 +1,109 @@
+"""Opens saved engines. Nothing in one is run as code, except its kernels when it is trusted."""
+
+from __future__ import annotations
+
+import dataclasses
+import mmap
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from jitnn.engine import Engine
+from jitnn.frontends.base import Model
+from jitnn.frontends.onnx.model import OnnxModel
+from jitnn.frontends.onnx.reader import WeightReader
+from jitnn.ir.errors import ModelError, OptionError
+from jitnn.ir.target import GpuTarget
+from jitnn.options import Options
+from jitnn.runtime.backends import open_device
+from jitnn.runtime.cache import DiskCache
+from jitnn.saved.archive import Piece, read_archive, read_file
+from jitnn.saved.manifest import KERNELS, MANIFEST, Manifest
+from jitnn.saved.traced import TracedGraph, TracedModel, Variant
+from jitnn.saved.weights import WEIGHTS, StoredWeights
+
+_MALFORMED = (AttributeError, DecodeError, LookupError, RecursionError, TypeError, ValueError)
+_MAX_MULTIPROCESSORS = 1 << 16
+
+
+class Saved(NamedTuple):
+    model: Model
+    options: dict[str, Any]
+    kernels: dict[str, bytes]
+    gpu: GpuTarget | None
+
+
+def load(path: str | os.PathLike[str], trusted: bool = False, **options: Any) -> Engine:
+    """Open a file from `Engine.save` or `jitnn build`. Options replace the saved ones.
+
+    Its kernels are machine code, so they are used only if it is `trusted`, and else rebuilt.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"load needs a path, not {type(path).__name__}")
+    if not isinstance(trusted, bool):
+        raise OptionError(f"trusted must be True or False, not {trusted!r}")
+    return engine_from(read(Path(path)), trusted, options)
+
+
+def unpickle(data: bytes, options: Mapping[str, Any]) -> Engine:
+    """Whoever unpickles has trusted the sender already."""
+    return engine_from(_parse(data, "the pickled engine"), True, options)
+
+
+def read(path: Path) -> Saved:
+    return _parse(read_file(path), repr(str(path)))
+
+
+def engine_from(saved: Saved, trusted: bool, given: Mapping[str, Any]) -> Engine:
+    options = Options.from_keywords({**saved.options, **given})
+    cache = DiskCache(options.cache_folder)
+    device = open_device(options.device, options.target, options.threads, cache)
+    target, built = device.target, saved.gpu
+    if isinstance(target, GpuTarget) and built is not None and built.arch == target.arch:
+        if "gpu_features" not in given:
+            options = dataclasses.replace(options, gpu_features=sorted(built.features))
+        if trusted and saved.kernels:
+            # Tiles depend on the multiprocessor count, but are right on a card with any other.
+            device.target = dataclasses.replace(target, multiprocessors=built.multiprocessors)
+    return Engine(saved.model, options, device, saved.kernels if trusted else None)
+
+
+def _parse(data: bytes | mmap.mmap, name: str) -> Saved:
+    members = read_archive(data, name)
+    try:
+        manifest = Manifest.from_bytes(bytes(members[MANIFEST]), name)
+        stored = members[WEIGHTS]
+        model = model_from(manifest, members, StoredWeights(lambda at: stored[at:]), name)
+        kernels = {
+            member.removeprefix(KERNELS): bytes(binary)
+            for member, binary in members.items()
+            if member.startswith(KERNELS)
+        }
+        return Saved(model, manifest.options, kernels, _gpu(manifest.gpu) if manifest.gpu else None)
+    except _MALFORMED as error:
+        raise ModelError(f"{name} is damaged: {error!r}") from None
+
+
+def _gpu(facts: Mapping[str, Any]) -> GpuTarget:
+    if not 1 <= (count := int(facts["multiprocessors"])) <= _MAX_MULTIPROCESSORS:
+        raise ValueError(f"{count} multiprocessors")
+    return GpuTarget(str(facts["arch"]), 0, count, frozenset(map(str, facts["features"])))
+
+
+def model_from(
+    manifest: Manifest, members: Mapping[str, Piece], weights: WeightReader, name: str
+) -> Model:
+    def proto(member: str) -> Any:
+        return onnx.ModelProto.FromString(bytes(members[member]))
+
+    if "guards" not in manifest.graphs[0]:
+        return OnnxModel(proto(manifest.graphs[0]["model"]), {}, weights, name)
+    variants = [
+        Variant(*(TracedGraph(proto(graph[part]), weights, name) for part in ("model", "guards")))
+        for graph in manifest.graphs
+    ]
+    return TracedModel(variants, manifest.outputs)

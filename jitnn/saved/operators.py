@@ -1,0 +1,111 @@
+"""Version 1 of the operator set for the primitives that standard ONNX cannot express exactly.
+
+Saved files use these names, so an operator may be added, but never changed or removed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from jitnn import ops
+from jitnn.frontends.onnx.registry import operator
+from jitnn.frontends.onnx.types import size_list
+from jitnn.ir.dtypes import DType
+from jitnn.ir.index import Size
+from jitnn.ops import Tensor
+from jitnn.ops.builder import apply
+from jitnn.ops.indexing import cumulative, scatter_at, take_at
+from jitnn.ops.sorting import MergeOrder
+from jitnn.ops.windows import pool
+
+DOMAIN = "ai.jitnn"
+
+ELEMENTWISE: dict[str, tuple[str, Callable[..., Tensor]]] = {
+    "atan2": ("Atan2", ops.atan2),
+    "expm1": ("Expm1", ops.expm1),
+    "floor_divide": ("FloorDivide", ops.floor_divide),
+    "log1p": ("Log1p", ops.log1p),
+    "mod": ("FloorMod", ops.mod),
+    "shl": ("LeftShift", ops.left_shift),
+    "shr": ("RightShift", ops.right_shift),
+    "trunc": ("Trunc", ops.trunc),
+}
+"""By the name of the formula."""
+
+for _name, _function in ELEMENTWISE.values():
+    operator(_name, domain=DOMAIN)(_function)
+
+
+@operator("BitCast", domain=DOMAIN)
+def bit_cast(x: Tensor, *, to: DType) -> Tensor:
+    return ops.bitcast(x, to)
+
+
+@operator("Cumulative", domain=DOMAIN, function=("mul", "min", "max"))
+def running(x: Tensor, *, function: str, axis: int) -> Tensor:
+    return cumulative(function, x, axis)
+
+
+@operator("WideMatMul", domain=DOMAIN)
+def wide_matmul(a: Tensor, b: Tensor, *, to: DType) -> Tensor:
+    return ops.matmul(a, b, dtype=to)
+
+
+def _pairs(pads: Tensor) -> list[tuple[Size, Size]]:
+    amounts = size_list(pads)
+    return list(zip(amounts[: len(amounts) // 2], amounts[len(amounts) // 2 :], strict=True))
+
+
+@operator("Conv", domain=DOMAIN)
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    pads: Tensor,
+    *,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    group: int,
+    to: DType,
+) -> Tensor:
+    return ops.conv(
+        x,
+        weight,
+        strides=strides,
+        padding=_pairs(pads),
+        dilations=dilations,
+        groups=group,
+        dtype=to,
+    )
+
+
+@operator("Pool", domain=DOMAIN, function=("add", "max"))
+def pooled(
+    x: Tensor, taps: Tensor, strides: Tensor, pads: Tensor, dilations: Tensor, *, function: str
+) -> Tensor:
+    window, steps, gaps = (size_list(x) for x in (taps, strides, dilations))
+    return pool(function, x, window, steps, _pairs(pads), gaps)  # type: ignore[arg-type]
+
+
+def _sources(axes: Sequence[int]) -> tuple[int | None, ...]:
+    return tuple(None if axis < 0 else axis for axis in axes)
+
+
+@operator("Take", domain=DOMAIN)
+def take(data: Tensor, shape: Tensor, *positions: Tensor, sources: Sequence[int]) -> Tensor:
+    return take_at(data, _sources(sources), positions, tuple(size_list(shape)))
+
+
+@operator("Scatter", domain=DOMAIN, reduction=("add", "mul", "min", "max"))
+def scatter(
+    data: Tensor,
+    updates: Tensor,
+    *positions: Tensor,
+    sources: Sequence[int],
+    reduction: str | None = None,
+) -> Tensor:
+    return scatter_at(data, _sources(sources), positions, updates, reduction)
+
+
+@operator("MergeOrder", domain=DOMAIN)
+def merge_order(keys: Tensor, *, length: int) -> Tensor:
+    return apply(MergeOrder(length), keys)

@@ -1,0 +1,18 @@
+"""Numbers and outside text, as they are shown to people."""
+
+
+def printable(text: object) -> str:
+    """With line breaks, terminal escapes and other control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def amount(count: float, unit: str) -> str:
+    """Three digits and a decimal prefix, such as "12.3 MB"."""
+    power = next((power for power in range(4) if count < 999.5 * 1000**power), 4)
+    return f"{count / 1000**power:.3g} {' kMGT'[power].strip()}{unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
