@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from jitnn.ir.dtypes import BOOL, F16, F32, F64, I8, I32, I64
+from jitnn.ir.functions import convert
 from jitnn.ir.index import Symbol, Var
 from jitnn.ir.kernel import MapKernel, RowKernel, SerialKernel
-from jitnn.ir.scalar import Checked, Reduce, cast, holds, index_value, lookup, select
+from jitnn.ir.scalar import Checked, Narrowed, Reduce, cast, holds, index_value, lookup, select
 from tests.cpu.harness import VARIANTS, Compiled, assert_close, randn, run, unset
 from tests.cpu.kernels import Tensor, softmax, variables
 
@@ -250,6 +251,19 @@ def test_running_sum(variant, axis):
     for sizes, launch in at_sizes(build, [(2, 2), (37, 45)], variant):
         x = (randn(*sizes) * 100).astype(I32)
         np.testing.assert_array_equal(launch(x, unset(*sizes, dtype=I64))[1], x.cumsum(axis))
+
+
+@every_variant
+def test_narrowing_reports_overflow_in_range_only(variant):
+    """Lanes past the end read zeros, for which this expression would overflow."""
+    i = Var("i", S0)
+    value = Narrowed(Tensor(0, S0)(i) + 1e5, Tensor(1, 1, dtype=I64).buffer)
+    compiled = Compiled(MapKernel((i,), (Tensor(2, S0, dtype=F16).store(value, i),)), variant, [21])
+    for last, overflows in [(65519, 0), (65520, 1), (-1e9, 1), (np.inf, 0), (np.nan, 0)]:
+        x = np.array([*range(20), last], F32)
+        _, fault, result = compiled(x - F32.type(1e5), [0], unset(21, dtype=F16), symbols=[21])
+        assert fault[0] == overflows
+        np.testing.assert_array_equal(result, convert(x, F16))
 
 
 def test_scatter_sees_its_own_updates():

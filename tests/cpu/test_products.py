@@ -6,10 +6,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jitnn.codegen.cpu import winograd
 from jitnn.codegen.cpu.convolution import window_3x3
-from jitnn.ir.dtypes import BF16, F16, F32, F64, I16, I32
+from jitnn.ir.dtypes import BF16, F16, F32, F64, I32
 from jitnn.ir.index import Symbol
-from jitnn.ir.kernel import MatmulKernel
-from jitnn.ir.scalar import Hole, cast
+from jitnn.ir.kernel import INTEGER_ACCUMULATOR, MatmulKernel
+from jitnn.ir.scalar import cast
 from tests.cpu.harness import VARIANTS, Compiled, assert_close, generator_for, randn, run, unset
 from tests.cpu.kernels import Tensor, attention, matmul, pack, patches, variables
 
@@ -80,13 +80,14 @@ def test_quantised_weights(variant, rows, columns, depth):
     )
     check_product(Compiled(kernel, variant), x, packed, x.astype(F64) @ w * 0.5)
 
-    x = (x * 100).astype(np.int64).astype(np.uint8)
+    x = (x * 100).astype(np.int64).astype(np.int8)
+    x[0, 0], w[0, :, 0] = -128, -128
     b, m, n, k = variables(b=1, m=rows, n=columns, k=depth)
-    left, right = cast(Tensor(0, *x.shape, dtype=x.dtype)(b, m, k), I16), cast(weight(b, k, n), I16)
-    stores = (Tensor(2, rows, columns, dtype=I32).store(Hole("acc", I32), m, n),)
-    kernel = MatmulKernel(b, m, n, k, left - 200, right - 3, stores, depth, False, False)
-    *_, result = run(kernel, x, packed, unset(1, rows, columns, dtype=I32), variant=variant)
-    np.testing.assert_array_equal(result, (x.astype(I32) - 200) @ (w.astype(I32) - 3))
+    operands = Tensor(0, *x.shape, dtype=x.dtype)(b, m, k), weight(b, k, n)
+    stores = (Tensor(2, rows, columns, dtype=I32).store(INTEGER_ACCUMULATOR, m, n),)
+    kernel = MatmulKernel(b, m, n, k, *operands, stores, depth, True, False)
+    arrays = x, pack(w, generator_for(variant))[0], unset(1, rows, columns, dtype=I32)
+    np.testing.assert_array_equal(run(kernel, *arrays, variant=variant)[2], x.astype(I32) @ w)
 
 
 @pytest.mark.parametrize("depth", [30, 1601])

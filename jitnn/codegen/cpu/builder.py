@@ -110,6 +110,11 @@ class Value:
     def bitcast(self, element: str) -> Value:
         return self.convert("bitcast", element)
 
+    def reinterpret(self, element: str) -> Value:
+        """The same bits as elements of another size."""
+        lanes = self.lanes * BITS[self.element] // BITS[element]
+        return pure(element, lanes, f"bitcast {self} to {type_text(element, lanes)}", self)
+
     def resize(self, element: str, signed: bool = True) -> Value:
         widen = "sext" if signed else "zext"
         return self.convert("trunc" if BITS[element] < BITS[self.element] else widen, element)

@@ -13,7 +13,7 @@ from jitnn.codegen.cpu.matmul import Matmul
 from jitnn.codegen.cpu.microkernel import panel_width
 from jitnn.codegen.cpu.rewrites import DOT_COLUMNS, as_dot_products, changed, in_pairs
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import I16, DType
+from jitnn.ir.dtypes import I8, DType
 from jitnn.ir.index import Size
 from jitnn.ir.kernel import (
     AttentionKernel,
@@ -30,7 +30,7 @@ from jitnn.ir.target import CpuTarget
 
 def _product(frame: Frame, kernel: MatmulKernel) -> Size:
     machine = frame.machine
-    pairs = kernel.left.dtype == I16
+    pairs = kernel.left.dtype == I8
     if pairs:
         kernel = in_pairs(kernel)
     elif (dots := as_dot_products(kernel, machine.lanes)) is not None:

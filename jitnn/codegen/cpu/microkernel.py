@@ -17,7 +17,6 @@ from jitnn.codegen.cpu.builder import (
     call,
     fma,
     least,
-    pure,
     select,
 )
 from jitnn.codegen.cpu.machine import Machine
@@ -82,7 +81,7 @@ class Microkernel:
     least_parts: int = 1
     """The fewest parts that a `Prefetch` is cut into. With more, each needs fewer instructions."""
     pairs: bool = False
-    """Whether the bits of each operand are two int16s, and those of each sum an int32."""
+    """Whether the bits of each operand are two int8s, widened to int16, and those of each sum an int32."""
 
     def add(self, a: Value, b: Value) -> Value:
         return (a.bitcast("i32") + b.bitcast("i32")).bitcast("float") if self.pairs else a + b
@@ -90,13 +89,12 @@ class Microkernel:
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         if not self.pairs:
             return fma(a, b, total)
+        halves = [x.spread(total.lanes).reinterpret("i16") for x in (a, b)]
         if (name := self.machine.multiplies_pairs) is None:
-            a, b = a.bitcast("i32"), b.bitcast("i32")
-            products = (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+            # Products of int8s fit the halves.
+            both = (halves[0] * halves[1]).reinterpret("i32")
+            products = (both << 16 >> 16) + (both >> 16)
         else:
-            lanes = 2 * total.lanes
-            wide = [x.spread(total.lanes) for x in (a, b)]
-            halves = [pure("i16", lanes, f"bitcast {x} to <{lanes} x i16>", x) for x in wide]
             products = call(name, "i32", total.lanes, *halves)
         return self.add(products, total)
 
@@ -191,16 +189,18 @@ class Microkernel:
             for n, (panel, row, column) in enumerate(places):
                 totals[n] = self.multiply_add(factor(row), vector(panel, column), totals[n])
 
-        unrolled = depth & -_UNROLL
-        totals.append(ahead)
-        with f.loop(0, unrolled, _UNROLL, totals) as k:
-            if tile.prefetches:
-                for line in range(0, self._step_bytes // self.least_parts, LINE_BYTES):
-                    prefetch(totals[-1].offset(line, "i8"))
-                totals[-1] = totals[-1].offset(pace, "i8")
-            for extra in range(_UNROLL):
-                step(k, extra)
-        totals.pop()
+        # LLVM regroups unrolled integer sums, and then runs out of registers.
+        unrolled = 0 if self.pairs else depth & -_UNROLL
+        if not self.pairs:
+            totals.append(ahead)
+            with f.loop(0, unrolled, _UNROLL, totals) as k:
+                if tile.prefetches:
+                    for line in range(0, self._step_bytes // self.least_parts, LINE_BYTES):
+                        prefetch(totals[-1].offset(line, "i8"))
+                    totals[-1] = totals[-1].offset(pace, "i8")
+                for extra in range(_UNROLL):
+                    step(k, extra)
+            totals.pop()
         with f.loop(unrolled, depth, 1, totals) as k:
             step(k, 0)
         output = Matrix(sums, sums_stride)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,13 +22,13 @@ from jitnn.codegen.cpu.builder import (
     any_lane,
     call,
     hoisting_order,
-    innermost,
+    intrinsic,
     most,
     select,
 )
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.ir import scalar
-from jitnn.ir.dtypes import BOOL, HALVES
+from jitnn.ir.dtypes import BOOL, F16, F32, HALVES
 from jitnn.ir.index import (
     Extent,
     FloorDiv,
@@ -43,7 +44,9 @@ from jitnn.ir.kernel import Store
 from jitnn.ir.scalar import Scalar
 from jitnn.ir.terms import Term, post_order, walk
 
-_ARITHMETIC = (scalar.Call, scalar.Cast, scalar.Bitcast, scalar.Select)
+_ARITHMETIC = (scalar.Call, scalar.Cast, scalar.Narrowed, scalar.Bitcast, scalar.Select)
+_F16_OVERFLOW = 65520.0
+"""The least value that rounds to an infinite float16."""
 
 
 class Lanes(NamedTuple):
@@ -231,6 +234,11 @@ class Point:
             case scalar.Cast():
                 x = term.operand
                 return arithmetic.cast(values[x], x.dtype, term.dtype, self.frame.machine)
+            case scalar.Narrowed():
+                size = intrinsic("fabs", values[term.operand])
+                for _ in self._reporting([size >= _F16_OVERFLOW, size < math.inf]):
+                    memory.write(self.frame.addresses[term.fault], f.constant(1))
+                return arithmetic.cast(values[term.operand], F32, F16, self.frame.machine)
             case scalar.Bitcast():
                 return values[term.operand].bitcast(element_of(term.dtype))
             case scalar.Select():
@@ -252,16 +260,20 @@ class Point:
         value = arithmetic.widen(self.value(term), term.dtype, self.frame.machine)
         return value.spread(self.lanes.width if self.lanes else 1)
 
+    def _reporting(self, tests: list[Value]) -> Iterator[Value]:
+        """A branch taken if the tests hold in a lane that is in range. Gives those lanes."""
+        f, bad = self.function, all_of(tests)
+        if self.mask is not None and bad.lanes > 1:
+            bad &= self.mask
+        with f.inside(bad.scope), f.when(any_lane(bad)):
+            yield f.pin(bad)
+
     def _check(self, term: scalar.Checked) -> Value:
         position, extent = self.value(term.position), self.index(term.extent)
         wrapped = select(position < 0, position + extent, position)
         inside = wrapped.binary("icmp ult", extent)
-        bad = all_of([~inside, *self.holds(term.when)])
-        if self.mask is not None and bad.lanes > 1:
-            bad &= self.mask
-        f = self.function
-        with f.inside(innermost([bad, position])), f.when(any_lane(bad)):
-            culprit = select(f.pin(bad), position, 0)
+        for bad in self._reporting([~inside, *self.holds(term.when)]):
+            culprit = select(bad, position, 0)
             if culprit.lanes > 1:
                 culprit = call(f"llvm.vector.reduce.umax.{culprit.suffix}", "i64", 1, culprit)
             memory.write(self.frame.addresses[term.fault], culprit)
@@ -287,7 +299,9 @@ def evaluate(points: Sequence[Point], roots: Iterable[Scalar]) -> list[list[Valu
     def operands(term: Term) -> Iterable[Term]:
         if term in leader or not isinstance(term, _ARITHMETIC):
             return ()
-        return formula(term)[1] if isinstance(term, scalar.Call) else term.children
+        if isinstance(term, scalar.Call):
+            return formula(term)[1]
+        return [child for child in term.children if isinstance(child, Scalar)]
 
     for term in post_order(terms, operands):
         if term in leader:

@@ -22,7 +22,7 @@ from jitnn.ir.index import (
     stride,
 )
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, RowKernel, Store
-from jitnn.ir.scalar import Bitcast, Holds, Hole, Load, Reduce, Scalar, call, cast, holds, select
+from jitnn.ir.scalar import Bitcast, Holds, Load, Reduce, Scalar, call, cast, holds, select
 from jitnn.ir.terms import substitute, walk
 
 Nest = tuple[list[Var], tuple[Store, ...]]
@@ -134,7 +134,7 @@ def as_dot_products(kernel: MatmulKernel, lanes: int) -> RowKernel | None:
 
 
 def in_pairs(kernel: MatmulKernel) -> MatmulKernel:
-    """An int16 product over half the depth, with two operands in the bits of each float32.
+    """An int8 product over half the depth, with two int16s in the bits of each float32.
 
     The halves of the depth are paired, which keeps loads contiguous. An odd depth's middle would
     count twice, so it is zeroed once.
@@ -145,10 +145,10 @@ def in_pairs(kernel: MatmulKernel) -> MatmulKernel:
     def pair(operand: Scalar) -> Scalar:
         low, high = (substitute(operand, {kernel.depth: depth + n}) for n in (0, whole // 2))
         high = select(holds([depth - whole % 2]), high, 0)
-        low, high = (cast(Bitcast(half, U16), U32) for half in (low, high))
+        low, high = (cast(cast(half, U16), U32) for half in (low, high))
         return Bitcast(low | call("shl", high, 16), F32)
 
-    stores = substitute(kernel.stores, {Hole(ACCUMULATOR.name, I32): Bitcast(ACCUMULATOR, I32)})
+    stores = substitute(kernel.stores, {kernel.accumulator: Bitcast(ACCUMULATOR, I32)})
     operands = {"left": pair(kernel.left), "right": pair(kernel.right)}
     return changed(
         kernel, depth=depth, channels=depth.extent, stores=stores, packed=False, **operands
