@@ -44,7 +44,7 @@ class Narrow(Cast):
     def element(self, out: Point, inputs: Sequence[Operand]) -> sc.Scalar:
         (x,) = inputs
         wide = x.broadcast_to(out)
-        if not isinstance(x, Reader) or not CHECKED:
+        if not isinstance(x, Reader):
             return self.compute(wide)
         if isinstance(wide, sc.Cast) and wide.operand.dtype == F16:
             return wide
@@ -56,9 +56,6 @@ class Narrow(Cast):
                 return arrays[0].astype(F16)
             except FloatingPointError:
                 raise Float16OverflowError(self.operation) from None
-
-
-CHECKED = False
 
 
 def _operation(value: Tensor) -> str:
