@@ -1,0 +1,1 @@
+"""The benchmark: jitnn beside other engines. Run `python -m bench --help`."""

@@ -1,0 +1,140 @@
+"""Times jitnn beside other engines, and prints the tables."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from bench.cases import CEILINGS, PARTS, SELECTIONS, Case, Group, ceilings, ready_made
+from bench.check import model_folders
+from bench.problems import Settings, prepared
+from bench.race import Race, Result
+from bench.report import cell, is_ours, markdown, medians
+from bench.results import Results, Row, describe_machine
+from bench.work import Work
+from jitnn.devices.cuda import cuda_problem
+
+_READY_MADE = "ready-made"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    add = parser.add_argument
+    names = ", ".join([*SELECTIONS, *PARTS, _READY_MADE])
+    add("parts", nargs="*", help=f"any of {names}; by default all for the device")
+    add("--device", choices=["cuda", "cpu", "emulator"], help="default: the parts' own")
+    add("--small", action="store_true", help="shrink every case, to check the benchmark itself")
+    add("--cases", type=re.compile, default="", help="only those that match this pattern")
+    add("--contenders", type=re.compile, default="", help="only those that match this pattern")
+    add("--list", action="store_true", help="print the cases, and run nothing")
+    add("--output", type=Path, default=Path("results.json"), help="the JSON file to add to")
+    add("--models", type=Path, help="a folder of NAME/model.onnx, to use in place of exports")
+    add("--folder", type=Path, help="keeps exports, caches and logs for later runs")
+    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--seconds", type=float, help="of timing for each contender and case; default: 0.5")
+    add("--timeout", type=float, default=300, help="seconds for one contender's build")
+    add("--limit", type=float, default=570, help="seconds for one part")
+    return parser
+
+
+def _device(given: argparse.Namespace) -> str:
+    wants_gpu = any(part in ("gpu", *SELECTIONS["gpu"]) for part in given.parts)
+    if given.device == "cuda" or (wants_gpu and not given.device and not given.small):
+        if problem := cuda_problem():
+            raise ValueError(f"these parts need a GPU, or --small: {problem}")
+        return "cuda"
+    if given.device:
+        return str(given.device)
+    return "cuda" if (wants_gpu or not given.parts) and not cuda_problem() else "cpu"
+
+
+def _parts(given: argparse.Namespace, device: str) -> list[list[Group]]:
+    known = dict(PARTS)
+    if given.models is not None:
+        if not (folders := model_folders(given.models)):
+            raise ValueError(f"no folder in {given.models} holds a model.onnx")
+        known[_READY_MADE] = [ready_made(folder.name for folder in folders)]
+    asked = given.parts or ["cpu" if device == "cpu" else "gpu"]
+    names = dict.fromkeys(part for name in asked for part in SELECTIONS.get(name, [name]))
+    for name in names.keys() - known.keys():
+        raise ValueError(f"{name} needs --models" if name == _READY_MADE else f"no part {name}")
+    return [[_chosen(group, given) for group in known[name]] for name in names]
+
+
+def _chosen(group: Group, given: argparse.Namespace) -> Group:
+    contenders = [name for name in group.contenders if given.contenders.search(name)]
+    cases = [c for c in group.cases if group.title == CEILINGS or given.cases.search(str(c))]
+    cases = list(dict.fromkeys(case.shrunk() for case in cases)) if given.small else cases
+    return group._replace(contenders=contenders, cases=cases if contenders else [])
+
+
+def _row(group: Group, case: Case, settings: Settings, race: Race) -> Row:
+    outcomes: dict[str, Result]
+    work = Work(0, 0)
+    try:
+        if time.monotonic() > race.deadline:
+            raise TimeoutError("the part ran out of time")
+        with prepared(case, settings) as (job, work):
+            outcomes = race.run(job, group.contenders)
+    except Exception as error:  # An exporter's fault must not cost the other cases.
+        traceback.print_exc()
+        reason = f"the case could not be prepared: {error!r:.300}"
+        outcomes = {name: {"status": "failed", "reason": reason} for name in group.contenders}
+    labels = {"group": group.title, "target": group.target, "case": str(case)}
+    labels |= {"precision": case.precision, "measure": case.measure}
+    return labels | work._asdict() | {"results": outcomes}
+
+
+def _run_part(groups: Sequence[Group], settings: Settings, race: Race, results: Results) -> bool:
+    """Whether jitnn was right in every case."""
+    passed = True
+    for group in groups:
+        for case in group.cases:
+            earlier = results.rows.get((group.title, str(case)))
+            if group.title == CEILINGS and earlier and medians(earlier):
+                continue
+            results.add(row := _row(group, case, settings, race))
+            ran = {n: r for n, r in row["results"].items() if r["status"] != "unavailable"}
+            passed &= all(r["status"] == "ok" for name, r in ran.items() if is_ours(name))
+            figures = "; ".join(f"{name} {cell(row, result)}" for name, result in ran.items())
+            print(f"{case}: {figures}", file=sys.stderr, flush=True)
+    return passed
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    try:
+        device = "cpu" if given.list else _device(given)
+        parts = _parts(given, device)
+        chosen = [(group, case) for part in parts for group in part for case in group.cases]
+        if not chosen:
+            raise ValueError("no case matches --cases and --contenders")
+        if given.list:
+            print("\n".join(f"{group.title}: {case}" for group, case in chosen))
+            return 0
+        results = Results(given.output, describe_machine(device, given.threads, given.small))
+    except ValueError as error:
+        parser.error(str(error))
+
+    passed = True
+    seconds = given.seconds or (0.01 if given.small else 0.5)
+    with tempfile.TemporaryDirectory(prefix="jitnn-bench-") as scratch:
+        folder = (given.folder or Path(scratch)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        settings = Settings(device, given.threads, given.small, folder, given.models)
+        with closing(Race(folder, seconds, given.timeout)) as race:
+            for groups in parts:
+                race.deadline = time.monotonic() + given.limit
+                roofline = _chosen(ceilings(groups, on_gpu=device == "cuda"), given)
+                passed &= _run_part([roofline, *groups], settings, race, results)
+    print(markdown(results))
+    return 0 if passed else 1

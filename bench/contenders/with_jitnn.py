@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jitnn
+from bench.feeds import Feed
+from bench.job import Build, Job, Run, Unavailable
+from jitnn.api import compile as compile_model
+
+
+def contender(job: Job, *, bound: bool = True, **options: Any) -> Build:
+    if options.get("gpu_features") and job.device == "cpu":
+        raise Unavailable("needs a GPU, or the emulator")
+    feed, outputs = _on_device(job, job.feed), _on_device(job, job.poisoned_outputs())
+
+    def build() -> Run:
+        try:
+            engine = compile_model(
+                job.model,
+                device=job.device,
+                precision=None if job.precision in ("float32", "int8") else job.precision,
+                shapes=job.fixed_sizes,
+                threads=job.threads,
+                **options,
+            )
+        except jitnn.OptionError as error:
+            if "gpu feature" in str(error):
+                raise Unavailable(str(error)) from None
+            raise
+        if not bound:
+            return Run(partial(engine.run, feed), None, lambda: _on_host(job, engine.run(feed)))
+        call = engine.bind(feed, outputs)
+        return Run(call, call.wait, partial(_on_host, job, outputs), keeps=engine)
+
+    return build
+
+
+def _on_device(job: Job, arrays: Feed) -> Feed:
+    if not job.on_gpu:
+        return arrays
+    import cupy
+
+    uploaded = {name: cupy.asarray(x) for name, x in arrays.items()}
+    cupy.cuda.runtime.deviceSynchronize()
+    return uploaded
+
+
+def _on_host(job: Job, arrays: Mapping[str, Any]) -> Feed:
+    return {name: x.get() if job.on_gpu else x for name, x in arrays.items()}

@@ -1,0 +1,48 @@
+"""The results that every engine is checked against, and the measure of error."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.feeds import Feed
+
+TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
+"""For `worst_error`. In an int8 model, a rounding that falls the other way changes all after it."""
+
+
+def reference_session(path: Path, profile: Path | None = None) -> Any:
+    """ONNX Runtime on the graph as written, with none of its rewrites."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.log_severity_level = 3
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        # A packed weight would be missing from the shapes in the profile.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def run_session(session: Any, feed: Feed) -> Feed:
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, feed), strict=True))
+
+
+def worst_error(results: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
+    """The largest relative L2 error of any output: infinite for a NaN or a wrong shape."""
+    return max(_relative_error(results[name], expected[name]) for name in expected)
+
+
+def _relative_error(result: Any, expected: Any) -> float:
+    if result.shape != expected.shape:
+        return np.inf
+    wanted = expected.astype(np.float64)
+    difference = np.linalg.norm((result.astype(np.float64) - wanted).ravel())
+    error = float(difference / (np.linalg.norm(wanted.ravel()) or 1))
+    return np.inf if np.isnan(error) else error
