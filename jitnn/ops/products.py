@@ -12,7 +12,7 @@ from jitnn.ir.dtypes import NUMBERS, Array, DType, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import Op, Operand, Point, Shape, TensorType, Value, broadcast_point
 from jitnn.ir.index import Index, Size, product, unflatten
-from jitnn.ops.builder import apply, as_tensor, op
+from jitnn.ops.builder import apply, as_tensor, op, supported
 from jitnn.ops.rules import aligned_shape, broadcast_shape, common_type
 from jitnn.ops.tensor import Tensor, TensorLike
 from jitnn.ops.views import expand_dims, reshape, squeeze, swapaxes
@@ -102,7 +102,7 @@ class Matmul(Contraction):
 
 def contraction_type(a: Tensor, b: Tensor, dtype: DType | None) -> DType:
     operands = common_type([a, b], NUMBERS)
-    return operands if dtype is None else dtype
+    return operands if dtype is None else supported(dtype)
 
 
 @op
