@@ -27,7 +27,7 @@ from jitnn.ir.kernel import ACCUMULATOR, AttentionKernel, Store
 from jitnn.ir.scalar import Call, Cast, Load, Scalar, Select
 from jitnn.ir.terms import Term, substitute, walk
 
-_BLOCK_ROWS = 32 * ROWS
+_RESULT_FLOATS = 32 << 10
 _DECODED_KEYS = 8
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -49,13 +49,14 @@ class Attention:
         self.mixer = Microkernel(machine, panel_width(machine, self.channels), kernel.row.extent)
         self.block_keys = 256 if self.depth + self.channels <= 128 else 128
         channels = self.channels + -self.channels % self.mixer.width
+        self.block_rows = _RESULT_FLOATS // max(channels, self.depth, 64) // ROWS * ROWS
         self.key_rows, self.value_rows = self.depth + self.lanes, self.block_keys + self.lanes
         self.keys = frame.scratch(self.key_rows * self.block_keys)
         self.values = frame.scratch(self.value_rows * channels)
         self.scores = Matrix(frame.scratch(ROWS * self.block_keys), self.block_keys)
-        self.results = Matrix(frame.scratch(_BLOCK_ROWS * channels), channels)
-        self.peaks = frame.scratch(_BLOCK_ROWS)
-        self.totals = Matrix(frame.scratch(_BLOCK_ROWS * self.lanes), self.lanes)
+        self.results = Matrix(frame.scratch(self.block_rows * channels), channels)
+        self.peaks = frame.scratch(self.block_rows)
+        self.totals = Matrix(frame.scratch(self.block_rows * self.lanes), self.lanes)
         self.score, self.key_terms = self._hoist_key_terms()
 
     def _hoist_key_terms(self) -> tuple[Scalar, list[Store]]:
@@ -84,7 +85,7 @@ class Attention:
         )
         for (batch,), first, last in self.frame.share([batches, ceil_div(rows, ROWS)]):
             point = self.origin.at({kernel.batch: batch})
-            step = ceil_div(last - first, ceil_div(last - first, _BLOCK_ROWS // ROWS))
+            step = ceil_div(last - first, ceil_div(last - first, self.block_rows // ROWS))
             with f.loop(first, last, step) as tile:
                 block = Span(kernel.row, tile * ROWS, least(least(tile + step, last) * ROWS, rows))
                 queries = self._queries(point, block)
@@ -103,7 +104,7 @@ class Attention:
         matrix = in_place(point, self.kernel.queries, rows, depths)
         if matrix is None:
             stride = self.depth + -self.depth % self.lanes
-            matrix = Matrix(self.frame.scratch((_BLOCK_ROWS + self.lanes) * stride), stride)
+            matrix = Matrix(self.frame.scratch((self.block_rows + self.lanes) * stride), stride)
             stage(point, self.kernel.queries, rows, depths, matrix)
         return matrix
 

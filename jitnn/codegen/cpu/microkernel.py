@@ -81,7 +81,7 @@ class Microkernel:
     least_parts: int = 1
     """The fewest parts that a `Prefetch` is cut into. With more, each needs fewer instructions."""
     pairs: bool = False
-    """Whether the bits of each operand are two int8s, widened to int16, and those of each sum an int32."""
+    """Whether the bits of each operand are two widened int8s, and those of each sum an int32."""
 
     def add(self, a: Value, b: Value) -> Value:
         return (a.bitcast("i32") + b.bitcast("i32")).bitcast("float") if self.pairs else a + b
