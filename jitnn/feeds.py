@@ -179,6 +179,15 @@ def copy_into(buffer: Any, result: Any) -> None:
     buffer[...] = result if convert is None else convert(result)
 
 
+def loosened(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:
+    """With a dynamic size wherever `shape` differs. Inputs that agree on one then share it."""
+    if spec.shape is None or len(spec.shape) != len(shape):
+        return spec
+    pairs = enumerate(zip(spec.shape, shape, strict=True))
+    loose = (old if isinstance(old, str) or old == new else f"axis{a}" for a, (old, new) in pairs)
+    return TensorSpec(spec.name, spec.dtype, tuple(loose))
+
+
 def declared_shape(spec: TensorSpec, shape: Sequence[int], *, strict: bool) -> Sequence[int | str]:
     """Which sizes of an input are dynamic. Unless `strict`, any shape passes, as a static one."""
     if spec.shape is None:

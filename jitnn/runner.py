@@ -49,10 +49,13 @@ class Runner:
             model.inputs, options.shapes or {}, retraceable=self._retraceable
         )
         self.target = with_features(scheduler.device.target, options.gpu_features)
-        settings = Settings(options.fuse, options.precision, frozenset(options.keep_wide))
+        generator, keep_wide = generator_for(self.target), frozenset(options.keep_wide)
+        settings = Settings(
+            options.fuse, options.precision, keep_wide, generator.row_statistics
+        )
         self._planner = Planner(
             model,
-            generator_for(self.target),
+            generator,
             settings,
             scheduler.prepare,
             partial(_run_stage, scheduler),
@@ -162,6 +165,8 @@ class Runner:
 
     def _call(self, specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> Call:
         strict = not self._retraceable
+        if isinstance(self._model, FunctionModel) and self._model.new_sizes_are_dynamic:
+            specs = list(map(feeds.loosened, specs, shapes))
         return symbolic_call(
             [
                 (s.name, feeds.stored_type(s.dtype), n, feeds.declared_shape(s, n, strict=strict))

@@ -13,12 +13,10 @@ import torch
 
 from jitnn import feeds
 from jitnn.engine import Engine
-from jitnn.frontends.base import TensorSpec
 from jitnn.frontends.torch.exported import ExportedModel
 from jitnn.frontends.torch.module import Arguments, ModuleModel
 from jitnn.ir.errors import InputError
 from jitnn.options import Options
-from jitnn.runtime.planner import Call
 
 
 def compile_torch(source: Any, examples: Sequence[Any], keywords: Mapping[str, Any]) -> Engine:
@@ -76,17 +74,3 @@ class TorchEngine(Engine):
     def _named_results(self) -> Any:
         names = [spec.name.replace(".", "_") for spec in self.outputs]
         return namedtuple("Outputs", names, rename=True)
-
-    def _call(self, specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> Call:
-        """A module's axis is dynamic wherever it differs from the example's."""
-        if isinstance(self.model, ModuleModel):
-            specs = list(map(_loosened, specs, shapes))
-        return super()._call(specs, shapes)
-
-
-def _loosened(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:
-    if spec.shape is None or len(spec.shape) != len(shape):
-        return spec
-    pairs = enumerate(zip(spec.shape, shape, strict=True))
-    loose = (old if isinstance(old, str) or old == new else f"axis{a}" for a, (old, new) in pairs)
-    return dataclasses.replace(spec, shape=tuple(loose))

@@ -32,6 +32,8 @@ class FunctionModel:
     """The function is traced again for each new shape, since it may branch on its inputs' sizes."""
 
     optional_inputs: Sequence[TensorSpec] = ()
+    new_sizes_are_dynamic = False
+    """Whether an axis that differs from the example's is dynamic, since tracing is slow."""
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[TensorSpec]) -> None:
         self.function, self.inputs = function, inputs

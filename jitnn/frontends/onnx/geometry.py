@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnn import ops
 from jitnn.ir import sizes
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size, ceil_div
 from jitnn.ops import Tensor
-from jitnn.ops.windows import padding_for_partial_window
+from jitnn.ops.peaks import tap_positions
+from jitnn.ops.windows import Window, padding_for_partial_window
 
 AUTO_PAD = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 Pairs = list[tuple[Size, Size]]
@@ -74,10 +74,6 @@ class Geometry:
 
         They broadcast together to [*taps, *windows].
         """
-        rank, result = len(self.taps), []
-        for axis, (before, after) in enumerate(self.padding_for(ceil_mode)):
-            last = self.extents[axis] + after - self.spans[axis]
-            starts = ops.arange(-before, last + 1, self.strides[axis])
-            grid = ops.arange(self.taps[axis])[:, None] * self.dilations[axis] + starts
-            result.append(ops.expand_dims(grid, [a for a in range(2 * rank) if a % rank != axis]))
-        return result
+        before, after = zip(*self.padding_for(ceil_mode), strict=True)
+        window = Window(tuple(self.taps), tuple(self.strides), tuple(self.dilations), before, after)
+        return tap_positions(window, self.extents)

@@ -27,6 +27,13 @@ def is_view(target: Any) -> bool:
     return bool(getattr(target, "is_view", False))
 
 
+def memory_order(fake: Any) -> list[int]:
+    """A tensor's axes from outermost to innermost."""
+    strides = [n.node.hint if isinstance(n, torch.SymInt) else n for n in fake.stride()]
+    axes = range(fake.ndim)
+    return list(axes) if None in strides else sorted(axes, key=lambda axis: -strides[axis])
+
+
 def is_pick(node: Any) -> bool:
     """Whether a node takes one of another's several results."""
     return node.target is operator.getitem
@@ -47,7 +54,11 @@ def out_of_place(overload: Any) -> Any:
 
 def fake_of(argument: Any) -> Any:
     """An argument with each node replaced by the fake tensor or number that describes it."""
-    return torch.fx.node.map_arg(argument, lambda node: node.meta.get("val"))
+    if isinstance(argument, list | tuple):
+        return [*map(fake_of, argument)]
+    if isinstance(argument, dict):
+        return {name: fake_of(x) for name, x in argument.items()}
+    return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
 
 
 def traced_operands(node: Any) -> list[Any]:
@@ -64,7 +75,7 @@ def call_key(overload: Any, node: Any) -> Hashable:
 
     def described(x: Any) -> str:
         if isinstance(x, torch.Tensor):
-            return repr((x.dtype, x.shape, x.stride(), x.storage_offset(), x.device))
+            return repr((x.dtype, x.shape, x.device))
         return repr(x)
 
     leaves, structure = tree_flatten(fake_of((node.args, node.kwargs)))
@@ -72,7 +83,8 @@ def call_key(overload: Any, node: Any) -> Hashable:
 
 
 def can_decompose(overload: Any) -> bool:
-    return overload._can_decompose() or overload in decomposition_table
+    reads_layout = "as_strided" in overload.name()
+    return not reads_layout and (overload._can_decompose() or overload in decomposition_table)
 
 
 def decompose(overload: Any, node: Any, *, functional: bool) -> Any:
@@ -85,12 +97,21 @@ def decompose(overload: Any, node: Any, *, functional: bool) -> Any:
         args, kwargs = tree_unflatten(
             [next(given) if _is_traced(x) else x for x in leaves], structure
         )
-        return definition(*args, **kwargs)
+        result = definition(*args, **kwargs)
+        if result is NotImplemented:
+            raise NotImplementedError("there is no decomposition for these arguments")
+        return list(result) if isinstance(result, tuple) else result
 
-    results = tree_leaves(node.meta["val"])
-    mode = torch._guards.detect_fake_mode([*leaves, *results])
-    with mode, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        # An operand that is given twice must still be two inputs.
-        operands = [x.detach() if torch.is_tensor(x) else x for x in filter(_is_traced, leaves)]
+    # On the CPU, an LSTM would decompose into calls of oneDNN.
+    device = "meta" if overload.overloadpacket is torch.ops.aten.lstm else None
+    mode = torch._guards.detect_fake_mode([*leaves, *tree_leaves(node.meta["val"])])
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        # New tensors: no decomposition then leans on one's strides, or on its known contents.
+        operands = [
+            torch.empty(x.shape, dtype=x.dtype, device=device or x.device)
+            if torch.is_tensor(x)
+            else x
+            for x in filter(_is_traced, leaves)
+        ]
         function = torch.func.functionalize(call) if functional else call
         return make_fx(function, tracing_mode="symbolic")(*operands)

@@ -35,7 +35,10 @@ class CapturedGraph:
         self.results = [node for node in nodes if node in inner]
         """What the engine computes."""
         self.body = parse(module, self.results)
-        self.orders = [_memory_order(node.meta["val"]) for node in self.results]
+        self.orders = [
+            aten.memory_order(fake) if torch.is_tensor(fake) else []
+            for fake in aten.fake_of(self.results)
+        ]
         """Each result comes with its axes in this order, which gives it eager mode's strides."""
         self._inverses = [[*map(order.index, range(len(order)))] for order in self.orders]
         read = {node for step in self.body.steps for node in step.node.all_input_nodes}
@@ -74,14 +77,6 @@ def _is_view(node: Node) -> bool:
 
 def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, SYMBOLIC) else size
-
-
-def _memory_order(fake: Any) -> list[int]:
-    if not isinstance(fake, torch.Tensor):
-        return []
-    strides = [n.node.hint if isinstance(n, torch.SymInt) else n for n in fake.stride()]
-    axes = range(fake.ndim)
-    return list(axes) if None in strides else sorted(axes, key=lambda axis: -strides[axis])
 
 
 def as_shape(number: int) -> tuple[int, int, int]:

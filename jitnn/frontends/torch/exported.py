@@ -19,9 +19,9 @@ from jitnn.frontends.torch.parser import NeedsFunctional, parse
 from jitnn.frontends.torch.places import own_path
 from jitnn.frontends.torch.values import (
     SYMBOLIC,
+    as_output,
     element_type,
     named_outputs,
-    as_output,
     spec_of,
     to_numpy,
 )

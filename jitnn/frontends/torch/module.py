@@ -80,6 +80,8 @@ class _Flattened(torch.nn.Module):  # type: ignore[misc]
 
 
 class ModuleModel(FunctionModel):
+    new_sizes_are_dynamic = True
+
     def __init__(self, module: Any, example: Arguments, inputs: Sequence[TensorSpec]) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedError("TorchScript is not supported: pass the module itself")

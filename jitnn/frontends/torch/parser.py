@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves
 
 from jitnn.frontends.torch import aten, operators  # noqa: F401 (fills the table of operators)
@@ -86,7 +87,8 @@ class _Parser:
         if node.op == "get_attr":
             held = operator.attrgetter(target)(node.graph.owning_module)
             if isinstance(held, torch.Tensor):
-                array = to_numpy(held).copy()
+                with unset_fake_temporarily():
+                    array = to_numpy(held).copy()
                 return Step(node, (), lambda *_: constant(array))
             body = self.body(held)
             return Step(node, (), lambda *_: body)
@@ -114,7 +116,7 @@ class _Parser:
             picks = [user.args[1] for user in node.users if user in needed and aten.is_pick(user)]
             enough = not mapping.first_only or not any(picks)
             if bound is not None and enough and mapping.when(aten.fake_of(arguments)):
-                return Step(node, bound, _Mapped(mapping, node.meta.get("val")), origin)
+                return Step(node, bound, _Mapped(mapping, node), origin)
         if torch.Tag.nondeterministic_seeded in overload.tags and not overload._can_decompose():
             raise UnsupportedError(_RANDOM)
         body = self._decomposition(overload, node)
@@ -157,13 +159,15 @@ def _decomposed(overload: Any, node: Node, *, functional: bool) -> Any:
 class _Mapped:
     """Applies a mapping of the table."""
 
-    def __init__(self, mapping: Operator, fake: Any) -> None:
-        self._mapping, self._fake, self._wants_result = mapping, fake, mapping.takes("result")
+    def __init__(self, mapping: Operator, node: Node) -> None:
+        self._mapping, self._wants_result = mapping, mapping.takes("result")
+        self._fake = node.meta.get("val")
+        self._first_operand = next(iter(aten.fake_of(node.args)), None)
 
     def __call__(self, given: Any, symbols: Symbols) -> Any:
         (args, named), mapping, fake = given, self._mapping, self._fake
         if self._wants_result:
-            named = {**named, "result": Result(tree_leaves(fake)[0], symbols)}
+            named = {**named, "result": Result(tree_leaves(fake)[0], self._first_operand, symbols)}
         if mapping.needs_axis:
             args = [x.reshape(1) if isinstance(x, Tensor) and not x.ndim else x for x in args]
         value = mapping.function(*args, **named)

@@ -30,6 +30,8 @@ _NO_EFFECT_ON_VALUES = frozenset(
 @dataclass(frozen=True)
 class Result:
     fake: Any
+    first_operand: Any
+    """Its fake, if it is a tensor."""
     symbols: Symbols
 
     @property

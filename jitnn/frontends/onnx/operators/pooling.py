@@ -11,7 +11,7 @@ from jitnn.frontends.onnx.types import size_list
 from jitnn.ir.dtypes import compute_type
 from jitnn.ir.index import product
 from jitnn.ops import Tensor
-from jitnn.ops.indexing import take_at
+from jitnn.ops.peaks import peak_positions
 from jitnn.ops.sorting import unravel
 from jitnn.ops.transposed import full_extents
 from jitnn.ops.windows import pool
@@ -36,14 +36,7 @@ def max_pool(
     if not any(outputs[1:]):
         return (peaks,)
     rank, extents = len(kernel_shape), x.shape[2:]
-    taps, positions = range(2, 2 + rank), window.positions(ceil_mode)
-    clamped = [ops.clip(p, 0, size - 1) for p, size in zip(positions, extents, strict=True)]
-    shape = (*x.shape[:2], *kernel_shape, *peaks.shape[2:])
-    under = take_at(x, (0, 1, *[None] * rank), clamped, shape)
-    hit, flat = (under == ops.expand_dims(peaks, taps)) | (under != under), ops.constant(0)
-    for position, within, size in zip(positions, clamped, extents, strict=True):
-        hit, flat = hit & (position == within), flat * size + within
-    first = ops.where(hit, flat, product(extents)).min(taps)
+    first = peak_positions(x, peaks, window.positions(ceil_mode))
     if storage_order:
         index = unravel(first, extents)
         first = sum((i * product(extents[:axis]) for axis, i in enumerate(index[1:], 1)), index[0])

@@ -1,5 +1,13 @@
 """Importing this fills the table of operators."""
 
-from jitnn.frontends.torch.operators import arithmetic, indexing, layers, reductions, shapes
+from jitnn.frontends.torch.operators import (
+    arithmetic,
+    attention,
+    indexing,
+    layers,
+    pooling,
+    reductions,
+    shapes,
+)
 
-__all__ = ["arithmetic", "indexing", "layers", "reductions", "shapes"]
+__all__ = ["arithmetic", "attention", "indexing", "layers", "pooling", "reductions", "shapes"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jitnn import ops
 from jitnn.frontends.torch.registry import Result, operator
 from jitnn.frontends.torch.values import Operand, converted, promoted_type
-from jitnn.ir.dtypes import BOOL, F32, FLOATS, HALVES, INTEGERS, U8, DType
+from jitnn.ir.dtypes import BOOL, F32, F64, FLOATS, HALVES, INTEGERS, U8, DType, compute_type
 from jitnn.ir.errors import InputError
 from jitnn.ir.functions import convert
 from jitnn.ops import Tensor
@@ -72,8 +73,8 @@ for _name in _SAME_NAME.split():
     _unary(f"{_name} prims.{_name}", getattr(ops, _name))
 _unary("neg prims.neg", ops.negative)
 _unary("sign prims.sign", lambda x: ops.where(ops.isnan(x), 0, ops.sign(x)))
-_unary("log2 prims.log2", lambda x: ops.log(x.astype(np.result_type(x.dtype, F32))) / np.log(2))
-_unary("log10 prims.log10", lambda x: ops.log(x.astype(np.result_type(x.dtype, F32))) / np.log(10))
+_unary("log2 prims.log2", lambda x: ops.log(x.astype(compute_type(x.dtype))) / math.log(2))
+_unary("log10 prims.log10", lambda x: ops.log(x.astype(compute_type(x.dtype))) / math.log(10))
 _unary("exp2 prims.exp2", lambda x: ops.power(2, x))
 
 for _name in ("ceil", "floor", "round", "trunc"):
@@ -82,6 +83,7 @@ for _name in ("ceil", "floor", "round", "trunc"):
 _binary("mul prims.mul", ops.multiply)
 _binary("pow prims.pow", ops.power)
 _binary("atan2 prims.atan2", ops.atan2)
+_binary("hypot prims.hypot", lambda a, b: ops.sqrt(sum(ops.square(x.astype(F64)) for x in (a, b))))
 _binary("fmod prims.fmod", ops.fmod)
 _binary("remainder prims.remainder", ops.mod)
 _binary("floor_divide", ops.floor_divide)

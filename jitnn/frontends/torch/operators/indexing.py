@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jitnn import ops
+from jitnn.frontends.torch.aten import memory_order
 from jitnn.frontends.torch.registry import Arguments, Result, operator
 from jitnn.frontends.torch.values import Operand, converted
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import BOOL, I64, U8
+from jitnn.ir.dtypes import BOOL, F64, FLOATS, I64, U8, compute_type
 from jitnn.ir.graph import Shape
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor, sorting
@@ -126,6 +127,40 @@ def scatter_reduce(
     return total // count if x.dtype.kind in "iu" else total / count
 
 
+@operator("bincount")
+def bincount(x: Tensor, weights: Tensor | None, least: Size, *, result: Result) -> Tensor:
+    length = least if 0 in x.shape else sizes.maximum(known_sizes(x.max() + 1)[0], least)
+    return scatter(ops.zeros(length, result.dtype), 0, x, 1 if weights is None else weights, "add")
+
+
+@operator("histc", when=lambda arguments: arguments["min"] != arguments["max"])
+def histogram(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    x = x.reshape(x.size).astype(compute_type(x.dtype) if x.dtype in FLOATS else F64)
+    places = ops.clip(((x - low) * bins / (high - low)).astype(I64), 0, bins - 1)
+    return ((places == ops.arange(bins)[:, None]) & (x >= low) & (x <= high)).sum(-1)
+
+
+@operator("_embedding_bag _embedding_bag_forward_only", first_only=True, ignores=("*",))
+def embedding_bag(
+    table: Tensor,
+    ids: Tensor,
+    starts: Tensor,
+    *,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    padding_idx: int,
+    result: Result,
+) -> Tensor:
+    """Padding goes into a spare bag at the end."""
+    count, width = result.shape
+    opened = scatter(ops.zeros(ids.size + 1, I64), 0, starts, 1, "add")
+    bags = ops.where(ids == padding_idx, count, ops.cumsum(opened, 0)[:-1] - 1)
+    rows = table[ids] if per_sample_weights is None else table[ids] * per_sample_weights[:, None]
+    empty = ops.zeros((count + 1, width), compute_type(table.dtype))
+    positions = ops.broadcast_to(bags[:, None], rows.shape)
+    return scatter_reduce(empty, 0, positions, rows, ("sum", "mean", "amax")[mode], False)[:count]
+
+
 @operator("nonzero")
 def nonzero(x: Tensor) -> Tensor:
     return sorting.nonzero(x).T
@@ -154,23 +189,45 @@ def repeated_positions(counts: Tensor, total: Size | None) -> Tensor:
     return ops.cumsum(scatter(ops.zeros(total + 1, I64), 0, ends, 1, "add"), 0)[:total]
 
 
-def _is_contiguous(arguments: Arguments) -> bool:
+def _fills_its_memory(arguments: Arguments) -> bool:
     fake = next(iter(arguments.values()))
-    return bool(fake.is_contiguous()) and statically_known_true(fake.storage_offset() == 0)
+    is_dense = fake.permute(memory_order(fake)).is_contiguous()
+    return bool(is_dense) and statically_known_true(fake.storage_offset() == 0)
 
 
-def _strided_positions(
-    shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
-) -> Tensor:
+def _strided(shape: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Tensor:
     steps = [coordinates(shape, axis) * stride for axis, stride in enumerate(strides)]
     return ops.broadcast_to(sum(steps, converted(offset or 0, I64)), shape)
 
 
-@operator("as_strided prims.as_strided", when=_is_contiguous)
+@operator("as_strided as_strided_copy prims.as_strided", when=_fills_its_memory)
 def as_strided(
-    x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+    x: Tensor,
+    shape: Sequence[Size],
+    strides: Sequence[Size],
+    offset: Size | None,
+    *,
+    result: Result,
 ) -> Tensor:
-    return ops.take(x.reshape(x.size), _strided_positions(shape, strides, offset))
+    memory = x.transpose(memory_order(result.first_operand)).reshape(x.size)
+    return ops.take(memory, _strided(shape, strides, offset))
+
+
+@operator("as_strided_scatter", when=_fills_its_memory)
+def as_strided_scatter(
+    x: Tensor,
+    part: Tensor,
+    shape: Sequence[Size],
+    strides: Sequence[Size],
+    offset: Size | None,
+    *,
+    result: Result,
+) -> Tensor:
+    order = memory_order(result.first_operand)
+    stored = x.transpose(order)
+    positions = [_strided(shape, strides, offset)]
+    memory = scatter_at(stored.reshape(x.size), (None,), positions, part.astype(x.dtype), None)
+    return memory.reshape(stored.shape).transpose([*map(order.index, range(x.ndim))])
 
 
 @operator("unfold", needs_axis=True)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from jitnn import ops
 from jitnn.frontends.torch.registry import Result, operator
-from jitnn.frontends.torch.values import converted, promoted_type
-
+from jitnn.frontends.torch.values import Operand, converted, promoted_type
 from jitnn.ir.dtypes import BOOL, U8, compute_type
 from jitnn.ir.index import Size, product
 from jitnn.ops import Tensor, sorting
+from jitnn.ops.creation import coordinates
 from jitnn.ops.indexing import cumulative
 from jitnn.ops.rules import axes_of
 
@@ -59,6 +59,12 @@ def _extreme(name: str) -> None:
     @operator(f"{name}.dim", needs_axis=True)
     def along(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
         return [extreme(x, dim, keepdim), where_extreme(x, dim, keepdim)]
+
+    @operator(f"cum{name}", needs_axis=True)
+    def so_far(x: Tensor, dim: int) -> list[Tensor]:
+        running = cumulative(name, x, dim)
+        places = ops.where((x == running) | ops.isnan(x), coordinates(x.shape, dim), 0)
+        return [running, cumulative("max", places, dim)]
 
     operator(f"{name}.default")(lambda x: extreme(x))
 
@@ -131,8 +137,41 @@ def sort(x: Tensor, *, dim: int, descending: bool) -> Sequence[Tensor]:
     return top_k(x, x.shape[dim], dim, descending)
 
 
-@operator("searchsorted.Tensor", when=lambda arguments: arguments["sorter"] is None, ignores=("*",))
-def searchsorted(edges: Tensor, x: Tensor, *, right: bool, side: str | None) -> Tensor:
-    edges = edges if edges.ndim == 1 else ops.expand_dims(edges, -2)
-    edges, x = (converted(v, promoted_type(edges, x[..., None])) for v in (edges, x[..., None]))
+@operator("kthvalue", needs_axis=True)
+def kth_value(x: Tensor, k: Size, dim: int, keepdim: bool) -> list[Tensor]:
+    return [ops.take(part, [k - 1] if keepdim else k - 1, dim) for part in top_k(x, k, dim, False)]
+
+
+@operator("median.dim", needs_axis=True)
+def median_along(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    """The lower of two middle values, or the first NaN."""
+    gaps = ops.isnan(x).astype(U8)
+    middle = kth_value(x, (x.shape[dim] + 1) // 2, dim, True)[1]
+    position = ops.where(ops.any(gaps, dim, True), ops.argmax(gaps, dim, True), middle)
+    found = [ops.take_along_axis(x, position, dim), position]
+    return found if keepdim else [ops.squeeze(part, dim) for part in found]
+
+
+@operator("median.default")
+def median(x: Tensor) -> Tensor:
+    return median_along(x.reshape(x.size), 0, False)[0]
+
+
+@operator("searchsorted", when=lambda arguments: arguments["sorter"] is None, ignores=("*",))
+def searchsorted(edges: Tensor, x: Operand, *, right: bool, side: str | None = None) -> Tensor:
+    dtype = promoted_type(edges, x)
+    edges = (edges if edges.ndim == 1 else ops.expand_dims(edges, -2)).astype(dtype)
+    x = converted(x, dtype)[..., None]
     return (~(x < edges) if right or side == "right" else ~(x <= edges)).sum(-1)
+
+
+@operator("bucketize", ignores=("out_int32",))
+def bucketize(x: Operand, edges: Tensor, *, right: bool) -> Tensor:
+    return searchsorted(edges, x, right=right)
+
+
+@operator("_unique2", ignores=("*",))
+def unique(x: Tensor) -> list[Tensor]:
+    flat = x.reshape(x.size)
+    groups = sorting.equal_rows(flat[:, None])
+    return [flat[groups.first], groups.inverse.reshape(x.shape), groups.counts]
