@@ -22,8 +22,8 @@ INLINE int thread_of() {
 }
 
 template <class T> INLINE T at_most(T x, T limit) { return x < limit ? x : limit; }
-template <class T> INLINE T floor_div(T x, T divisor) { return x / divisor - (x % divisor < 0); }
-template <class T> INLINE T floor_mod(T x, T divisor) { return x - floor_div(x, divisor) * divisor; }
+template <class T> INLINE T floor_div(T x, T y) { return x / y - (x % y < 0); }
+template <class T> INLINE T floor_mod(T x, T y) { return x - floor_div(x, y) * y; }
 
 // 0 <= x < limit, in one comparison.
 INLINE bool in_range(int x, i64 limit) { return x >= 0 && x < limit; }
@@ -90,7 +90,7 @@ template <class T> INLINE T integer_mul(T a, T b) { return T(u64(a) * u64(b)); }
 template <class T> INLINE T integer_neg(T a) { return integer_sub(T(0), a); }
 template <class T> INLINE T integer_min(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T integer_max(T a, T b) { return a < b ? b : a; }
-template <class T> INLINE T integer_abs(T a) { return a > 0 ? a : IS_SIGNED<T> ? integer_neg(a) : a; }
+template <class T> INLINE T integer_abs(T a) { return IS_SIGNED<T> && a <= 0 ? integer_neg(a) : a; }
 
 template <class T>
 INLINE T integer_div(T a, T b) {

@@ -238,9 +238,9 @@ struct Results {
     }
   }
 
-  template <int M, int N>
+  template <int APART = 16, int M, int N>
   METHOD void put(const Sum (&sums)[M][N][4], int row, int column, int slice) const {
-    UNROLLED for (int i = 0; i < M; ++i) put(sums[i], row + 16 * i, column, slice);
+    UNROLLED for (int i = 0; i < M; ++i) put(sums[i], row + APART * i, column, slice);
   }
 
   template <int WIDTH, int COUNT>

@@ -10,7 +10,8 @@ INLINE u64 descriptor(Tile tile, u32 row, u32 depth) {
   static_assert(Tile::SWIZZLE > 1, "wgmma cannot read a padded tile");
   const u32 leading = Tile::TRANSPOSED ? Tile::PANEL : 16;
   const u32 deeper = Tile{0}.within(0, depth, 0, 0) / 16;  // A constant, so one addition.
-  return wgmma_descriptor<Tile::PITCH>(tile.within(row, 0, 0, 0), 8 * Tile::PITCH, leading) + deeper;
+  const u32 start = tile.within(row, 0, 0, 0);
+  return wgmma_descriptor<Tile::PITCH>(start, 8 * Tile::PITCH, leading) + deeper;
 }
 
 // As `Sums`, for 16-bit operands. A warp's rows are 16 of every 64 that its warpgroup takes.

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import warnings
 
 import numpy as np
 import pytest
 
+import jitnn
 from jitnn import ops
 from jitnn.ir import dtypes
 from jitnn.ir.dtypes import BOOL, F32, F64, FLOATS, HALVES
@@ -113,6 +115,21 @@ def test_one_plus_erf_is_accurate_everywhere(gpu_device):
     assert "one_plus_erf" in kernel.source
     np.testing.assert_allclose(actual, np.vectorize(math.erfc)(-wide(x)), rtol=0, atol=4e-7)
     assert (actual[x < -8] == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("value", "overflows"),
+    [(65519.996, False), (65520, True), (-3e38, True), (np.inf, False), (np.nan, False)],
+)
+def test_narrowing_reports_only_finite_values_that_overflow(gpu_device, randn, value, overflows):
+    x, weight = randn(9, 40), randn(40, 8)
+    x[8, 39] = value
+    engine = jitnn.compile(lambda x: x @ weight, x, device=gpu_device, precision="float16")
+
+    with warnings.catch_warnings(action="ignore"):
+        engine(x)  # After an overflow, the engine goes back to float32.
+
+    assert ("Math::F16" in engine.plan({"x": x}).kernels[-1].source) != overflows
 
 
 def test_operators_keep_their_grouping(gpu_device, randn):

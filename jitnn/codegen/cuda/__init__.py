@@ -22,6 +22,8 @@ from jitnn.ir.target import GpuTarget
 
 
 class CudaGenerator:
+    row_statistics = True
+
     def __init__(self, target: GpuTarget) -> None:
         self.target = target
 

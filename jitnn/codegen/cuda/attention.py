@@ -23,12 +23,11 @@ from jitnn.codegen.cuda.tiling import INSTRUCTION_BYTES, shared_budget, uses_wgm
 from jitnn.codegen.cuda.writer import WARP, Writer, shared_aligned
 from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Index, Var, ceil_div
-from jitnn.ir.kernel import AttentionKernel, Program
+from jitnn.ir.kernel import FEW_ROWS, AttentionKernel, Program
 from jitnn.ir.target import GpuTarget
 
 _WARPS = 4
 _STAGES = 2
-_FEW_ROWS = 4
 _SHORT_TILE = 32
 _MOST_PARTS = 8
 _MOST_STEPS_ALONE = 2
@@ -121,7 +120,7 @@ class _AttentionWriter:
             x.extent for x in (self.kernel.row, self.kernel.batch, self.kernel.key)
         )
         typical_rows, heads = rows_and_repeats(rows, batch)
-        if typical_rows > _FEW_ROWS or count_range(rows, batch).most is None:
+        if typical_rows > FEW_ROWS or count_range(rows, batch).most is None:
             return schedule
         steps = ceil_div(keys, schedule.keys) if isinstance(keys, int) else _MOST_PARTS
         assert isinstance(steps, int)
@@ -160,7 +159,7 @@ class _AttentionWriter:
             row_warp=schedule.row_warps, slice=schedule.slices
         )
         with writer.each_block("block", tiles * schedule.parts) as block:
-            writer.define_each([kernel.batch, self.row_tile, self.part], block)
+            self._find_tile(block)
             rows = Axis.of(kernel.row, "row", self.row_tile, schedule.rows)
             self._accumulate(rows, row_warp * schedule.warp_rows, warp_slice * schedule.warp_keys)
             place = f"{writer.index(row_warp * schedule.warp_rows)}, {writer.index(warp_slice)}"
@@ -172,8 +171,18 @@ class _AttentionWriter:
         description += f" Up to {schedule.parts} blocks share long rows." * (schedule.parts > 1)
         return writer.program(name, ["attention.cuh", *self.pipeline.headers], description)
 
+    def _find_tile(self, block: Var) -> None:
+        writer, kernel = self.writer, self.kernel
+        if last_visible_key(kernel, 0) is None:
+            writer.define_each([kernel.batch, self.row_tile, self.part], block)
+            return
+        # Later rows see more keys, so they start first.
+        from_end = Local("from_end", self.row_tile.extent)
+        writer.define_each([from_end, kernel.batch, self.part], block)
+        writer.define(self.row_tile, writer.index(self.row_tile.extent - 1 - from_end))
+
     def _key_tile(self, rows: Axis) -> Index:
-        """The tile of keys that a step takes. It shortens the loop to those that this block needs."""
+        """The tile of keys that a step takes. The loop stops after those that the block needs."""
         writer, schedule, kind = self.writer, self.schedule, self.writer.index_type
         tiles = writer.index(self.step.extent)
         last_key = last_visible_key(self.kernel, rows.start + rows.length - 1)
@@ -246,7 +255,8 @@ class _AttentionWriter:
             arguments = (
                 f"results, {partial}, {summaries}, {part}, parts, counters + {writer.index(tile)}"
             )
-            is_last = f"parts == 1 || join_keys<{writer.threads}, {schedule.parts}, {zeroes}>({arguments})"
+            join = f"join_keys<{writer.threads}, {schedule.parts}, {zeroes}>"
+            is_last = f"parts == 1 || {join}({arguments})"
             finish = f"else {finish}"
         writer.line(finish)
         writer.line(f"sums.put(results, {place});")

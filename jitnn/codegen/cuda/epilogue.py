@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from jitnn.codegen.cuda.indices import Local
+from jitnn.codegen.cuda.groups import Group
+from jitnn.codegen.cuda.indices import Local, all_of
 from jitnn.codegen.cuda.scalars import type_name
+from jitnn.codegen.cuda.statistics import Statistics
 from jitnn.codegen.cuda.sweeps import Axis, Supplied, Team, early_loads, tile_sweep
 from jitnn.codegen.cuda.vectors import Run, accesses, best_run, is_sequential, widest_dividing
 from jitnn.codegen.cuda.writer import Writer
 from jitnn.ir.index import Index, Var
-from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, Store
+from jitnn.ir.kernel import ACCUMULATOR, CHUNK, ChunkStore, MatmulKernel, Store
+from jitnn.ir.scalar import Scalar
 from jitnn.ir.terms import Term, substitute
 
 _WIDEST_RUN = 8
@@ -25,10 +28,14 @@ def results_bytes(rows: int, columns: int, slices: int) -> int:
     return 4 * slices * max(rows * (columns + 8), columns * (rows + 4))
 
 
+def sums_chunks(stores: Sequence[Store]) -> bool:
+    return any(isinstance(store, ChunkStore) for store in stores)
+
+
 def store_run(stores: Sequence[Store], row: Var, column: Var, widest: int = _WIDEST_RUN) -> Run:
-    """Along the axis that most of the stored memory runs along."""
+    """Along the axis that most of the stored memory runs along, or that chunks are summed along."""
     votes = sum(is_sequential(x, row) - is_sequential(x, column) for x in stores)
-    along = row if votes > 0 else column
+    along = row if votes > 0 and not sums_chunks(stores) else column
     return best_run(accesses(stores), along, widest_dividing(along.extent, widest))
 
 
@@ -41,23 +48,28 @@ class Epilogue:
         rows: Axis,
         columns: Axis,
         slices: int,
+        statistics: Statistics | None = None,
         team: Team | None = None,
     ) -> None:
-        # The loaders have their own places in the tile, so these are variables of their own.
-        renamed = {x.var: Local(f"stored_{x.name}", x.var.extent) for x in (rows, columns)}
-        self.rows, self.columns = (x._replace(var=renamed[x.var]) for x in (rows, columns))
+        self.writer, self.slices, self.statistics = writer, slices, statistics
+        self.team = team or Team.block(writer)
         kernel = writer.kernel
         accumulator = kernel.accumulator if isinstance(kernel, MatmulKernel) else ACCUMULATOR
-        self.sum = Supplied(accumulator, tuple(renamed.values()))
-        self.stores = substitute(kernel.stores, {**renamed, accumulator: self.sum})
-        self.writer, self.slices = writer, slices
-        team, widest = team or Team.block(writer), _WIDEST_RUN
-        while widest > 1 and rows.length * columns.length % (widest * team.size):
+        supplied = {accumulator: Supplied(accumulator, (rows.var, columns.var))}
+        stores = substitute(
+            kernel.stores, {**supplied, **(statistics.stand_ins if statistics else {})}
+        )
+        # The loaders have their own places in the tile, so these are variables of their own.
+        self._renamed = {x.var: Local(f"stored_{x.name}", x.var.extent) for x in (rows, columns)}
+        self.rows, self.columns = (x._replace(var=self._renamed[x.var]) for x in (rows, columns))
+        self.sum, self.stores = substitute((supplied[accumulator], stores), self._renamed)
+        widest = _WIDEST_RUN
+        while widest > 1 and rows.length * columns.length % (widest * self.team.size):
             widest //= 2
         run = store_run(self.stores, self.rows.var, self.columns.var, widest)
         self.along_rows = run.var is self.rows.var
         lines, along = (self.columns, self.rows) if self.along_rows else (self.rows, self.columns)
-        self.sweep = tile_sweep(writer, team, lines, along, run.width, run)
+        self.sweep = tile_sweep(writer, self.team, lines, along, run.width, run)
         self._held: dict[Term, str] = {}
 
     def load_ahead(self, sums: int) -> None:
@@ -68,11 +80,10 @@ class Epilogue:
         """Declare `results`, at a byte of shared memory."""
         writer, shape = self.writer, (self.rows.length, self.columns.length, self.slices)
         writer.use_shared(results_bytes(*shape))
-        arguments = (
-            ", ".join([type_name(self.sum.dtype), *map(str, shape)]) + ", true" * self.along_rows
-        )
+        arguments = [type_name(self.sum.dtype), *map(str, shape), *["true"] * self.along_rows]
         writer.section("The sums go through shared memory, into the order of the stores.")
-        writer.line(f"const auto results = Results<{arguments}>::at_byte({writer.index(start)});")
+        results = f"Results<{', '.join(arguments)}>::at_byte({writer.index(start)})"
+        writer.line(f"const auto results = {results};")
 
     def write(self) -> None:
         """Do the stores, once `results` is complete."""
@@ -81,11 +92,38 @@ class Epilogue:
         has_arrays = not all(map(sweep.is_fixed, self._held))
         is_short = sweep.steps * sweep.run.width <= _UNROLLED_POINTS
         at_once = None if has_arrays or is_short else _UNROLLED_POINTS // 2 // sweep.run.width
-        with writer.only_if(sweep.takes_part), sweep.loop(at_once), writer.only_if(sweep.inside()):
-            place = ", ".join(writer.index(sweep.places[x]) for x in (self.rows, self.columns))
-            value = f"results.get<{sweep.run.width}>({place})" + "[0]" * (sweep.run.width == 1)
-            sums = sweep.run.lane(writer.let("auto", "acc", value))
-            writer.store(self.stores, sweep.run, {**self._held, self.sum: sums})
+        chunked = [store for store in self.stores if isinstance(store, ChunkStore)]
+        plain = [store for store in self.stores if store not in chunked]
+        with writer.only_if(sweep.takes_part), sweep.loop(at_once):
+            totals = {x.value: writer.variable("float", "total", " = 0") for x in chunked}
+            with writer.only_if(sweep.inside()):
+                writer.store(plain, sweep.run, {**self._held, **self._read_shared()}, totals)
+            self._store_chunks(chunked, totals)
+
+    def _read_shared(self) -> dict[Term, str]:
+        """The run's sums, and the statistics of its rows."""
+        writer, sweep, run = self.writer, self.sweep, self.sweep.run
+        place = ", ".join(writer.index(sweep.places[x]) for x in (self.rows, self.columns))
+        value = f"results.get<{run.width}>({place})" + "[0]" * (run.width == 1)
+        held: dict[Term, str] = {self.sum: run.lane(writer.let("auto", "acc", value))}
+        if self.statistics:
+            row = self.rows.start + sweep.places[self.rows] - self.statistics.rows.start
+            by_lane = self.along_rows and run.width > 1
+            for term, cell in self.statistics.at(writer.index(row) + " + e" * by_lane).items():
+                name = cell if by_lane else writer.let("auto", "of_row", cell)
+                held[substitute(term, self._renamed)] = name
+        return held
+
+    def _store_chunks(self, stores: Sequence[ChunkStore], totals: Mapping[Scalar, str]) -> None:
+        """A chunk's columns lie in neighbouring threads of one warp."""
+        writer, threads = self.writer, CHUNK // self.sweep.run.width
+        group = Group(writer, self.team.member % threads, threads)
+        for value, total in totals.items():
+            writer.line(f"{total} = {group.combine('add', value.dtype, total)};")
+        is_first = all_of([self.sweep.inside(), f"{writer.index(group.member)} == 0"])
+        with writer.only_if(is_first if stores else ""):
+            for store in stores:
+                writer.line(f"{writer.element(store)} = {totals[store.value]};")
 
     def _preload(self, registers: int) -> None:
         self.sweep.place()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitnn.codegen.cuda.epilogue import Epilogue
+from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes, sums_chunks
 from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.operands import copy_width, in_one_type, math_name, runs_along_rows
 from jitnn.codegen.cuda.persistent import generate_persistent
@@ -11,22 +11,21 @@ from jitnn.codegen.cuda.products import Grid, right_depth
 from jitnn.codegen.cuda.ranges import assumed, count_range, rows_and_repeats
 from jitnn.codegen.cuda.rows import generate_rows
 from jitnn.codegen.cuda.scalars import type_name
-from jitnn.codegen.cuda.sweeps import Axis
+from jitnn.codegen.cuda.statistics import Statistics, bytes_for_a_row, row_statistics
+from jitnn.codegen.cuda.sweeps import Axis, Team
 from jitnn.codegen.cuda.tiling import Problem, Tiling, choose_tiling
 from jitnn.codegen.cuda.writer import WARP, Writer
 from jitnn.ir.index import Size, Var, ceil_div
-from jitnn.ir.kernel import MatmulKernel, Program, RowKernel
+from jitnn.ir.kernel import CHUNK, FEW_ROWS, MatmulKernel, Program, RowKernel
 from jitnn.ir.scalar import Buffer, Load, Reduce, Scalar, cast
 from jitnn.ir.target import GpuTarget
 from jitnn.ir.terms import substitute
-
-_FEW_ROWS = 4
 
 
 def generate_matmul(kernel: MatmulKernel, name: str, target: GpuTarget) -> Program:
     batch, rows = kernel.batch.extent, kernel.row.extent
     most_rows = count_range(rows).most if isinstance(batch, int) or isinstance(rows, int) else None
-    if most_rows is not None and most_rows <= _FEW_ROWS:
+    if most_rows is not None and most_rows <= FEW_ROWS:
         return generate_rows(_as_dot_products(kernel), name, target, _weight(kernel))
     if program := generate_persistent(kernel, name, target):
         return program
@@ -66,7 +65,8 @@ def _problem(kernel: MatmulKernel, target: GpuTarget, may_share: bool) -> Proble
     )
     rows, batch = rows_and_repeats(kernel.row.extent, kernel.batch.extent)
     shape = batch, rows, assumed(kernel.column.extent), assumed(kernel.depth.extent)
-    return Problem(*shape, left.dtype, kernel.tf32, copied, along_rows, may_share)
+    epilogue = CHUNK if sums_chunks(kernel.stores) else 1, bytes_for_a_row(row_statistics(kernel))
+    return Problem(*shape, left.dtype, kernel.tf32, copied, along_rows, *epilogue, may_share)
 
 
 class _MatmulWriter:
@@ -74,7 +74,7 @@ class _MatmulWriter:
         self, kernel: MatmulKernel, target: GpuTarget, tiling: Tiling, most_rows: int
     ) -> None:
         self.kernel, self.tiling = kernel, tiling
-        self.writer = Writer(kernel, target, tiling.threads, 2 if tiling.in_groups else 1)
+        self.writer = Writer(kernel, target, tiling.threads, 1)
         self.grid = Grid(kernel, tiling.rows, tiling.columns)
         self.part = Local("part", tiling.parts)
         self.step = Local("step", ceil_div(kernel.depth.extent, tiling.depth * tiling.parts))
@@ -94,13 +94,18 @@ class _MatmulWriter:
         rows, columns, depth = tiling.warp_shape
         row_warps, column_warps, slices = tiling.warps
         warp = writer.define_warps(row_warp=row_warps, column_warp=column_warps, slice=slices)
-        row, column = writer.index(warp[0] * rows), writer.index(warp[1] * columns)
+        # The warps of a group take turns, 16 rows at a time.
+        first_row, put = (warp[0] * 16, "put<64>") if tiling.in_groups else (warp[0] * rows, "put")
+        row, column = writer.index(first_row), writer.index(warp[1] * columns)
         with writer.each_block("block", grid.count * tiling.parts, waits=False) as block:
             writer.define_each([*grid.order, self.part], block)
             math = self._add_operands()
-            epilogue = Epilogue(writer, grid.rows, grid.columns, slices)
+            writer.use_shared(results_bytes(tiling.rows, tiling.columns, slices))
+            statistics = Statistics(writer, self.kernel, grid.rows)
+            epilogue = Epilogue(writer, grid.rows, grid.columns, slices, statistics)
             writer.line(f"{self.pipeline.accumulator}<{math}, {rows}, {columns}> sums;")
             self.pipeline.start()
+            statistics.compute(Team.block(writer), 0, tiling.rows)
             epilogue.load_ahead(rows * columns // WARP)
             with self.pipeline.loop() as stage:
                 arguments = f"left[{stage}], {row}, right[{stage}], {column}"
@@ -109,14 +114,14 @@ class _MatmulWriter:
             writer.line("sums.finish();")
             epilogue.declare_results()
             writer.line("__syncthreads();")
-            writer.line(f"results.put(sums.values, {row}, {column}, {writer.index(warp[2])});")
+            writer.line(f"results.{put}(sums.values, {row}, {column}, {writer.index(warp[2])});")
             writer.line("__syncthreads();")
             with writer.only_if(self._add_parts(block)):
                 epilogue.write()
             writer.line("__syncthreads();")
         description = (
             f"A matrix product in tiles of {tiling.rows} x {tiling.columns}, and steps of depth "
-            f"{tiling.depth}. Its {tiling.threads // WARP} warps each take {rows} x {columns} x {depth}."
+            f"{tiling.depth}. Each warp takes {rows} x {columns} x {depth}."
         )
         description += f" {tiling.parts} blocks share each tile's depth." * (tiling.parts > 1)
         return writer.program(name, ["tiles.cuh", *self.pipeline.headers], description)

@@ -55,7 +55,7 @@ def copy_width(value: Scalar, along: Var, extent: Size, target: GpuTarget) -> in
 
 
 def is_swizzled(length: int, dtype: DType) -> bool:
-    """Whether lines of this length are swizzled rather than padded, as `Tile` in tiles.cuh has it."""
+    """Whether lines of this length are swizzled rather than padded: see `Tile` in tiles.cuh."""
     chunks = length * dtype.itemsize // VECTOR_BYTES
     return chunks % 8 == 0 or chunks in (2, 4)
 

@@ -12,6 +12,7 @@ from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.operands import declare_tile, math_name, tile_bytes
 from jitnn.codegen.cuda.products import Grid
 from jitnn.codegen.cuda.ranges import assumed
+from jitnn.codegen.cuda.statistics import Statistics
 from jitnn.codegen.cuda.sweeps import Axis, Team
 from jitnn.codegen.cuda.vectors import VECTOR_BYTES, divides
 from jitnn.codegen.cuda.writer import WARP, Writer
@@ -100,6 +101,7 @@ class _PersistentWriter:
         self.writer = Writer(kernel, target, (schedule.groups + 1) * _GROUP, schedule.blocks)
         self.step = Local("step", ceil_div(kernel.depth.extent, _DEPTH))
         self.operands = {"left": grid.rows, "right": grid.columns}
+        self.warp = Team(self.writer.thread % WARP, WARP)
         self.most_blocks = schedule.blocks * target.multiprocessors
 
     def write(self, name: str) -> Program:
@@ -150,8 +152,11 @@ class _PersistentWriter:
         warp = Local("warp", schedule.groups * _GROUP // WARP)
         writer.define(warp, writer.index(writer.thread // WARP))
         passes = _ROWS // 64 // schedule.groups
+        statistics = Statistics(writer, self.kernel, grid.rows)
         with writer.each_block("tile", grid.count, most=self.most_blocks) as tile:
             writer.define_each(grid.order, tile)
+            for first in range(0, 64 * passes, 64):
+                statistics.compute(self.warp, first + warp * 16, 16)
             math = math_name(self.kernel.left.dtype, self.kernel.tf32)
             writer.line(f"GroupSums<{math}, {16 * passes}, {schedule.columns}> sums;")
             with writer.loop(self.step):
@@ -163,9 +168,11 @@ class _PersistentWriter:
                 writer.line("ring.advance();")
             writer.line("sums.wait();")
             writer.line("ring.release_previous();")
-            self._store(warp, passes, slabs + warp * results_bytes(16, _SLAB_COLUMNS, 1))
+            self._store(
+                warp, passes, slabs + warp * results_bytes(16, _SLAB_COLUMNS, 1), statistics
+            )
 
-    def _store(self, warp: Var, passes: int, own_slab: Index) -> None:
+    def _store(self, warp: Var, passes: int, own_slab: Index, statistics: Statistics) -> None:
         """Each warp turns its sums round in shared memory of its own, a slab at a time."""
         writer, grid, across = self.writer, self.grid, self.schedule.columns // _SLAB_COLUMNS
         slab = Local("slab", passes * across)
@@ -174,8 +181,7 @@ class _PersistentWriter:
         )
         start = grid.columns.start + slab % across * _SLAB_COLUMNS
         columns = grid.columns._replace(start=start, length=_SLAB_COLUMNS)
-        team = Team(writer.thread % WARP, WARP)
-        epilogue = Epilogue(writer, rows, columns, 1, team)
+        epilogue = Epilogue(writer, rows, columns, 1, statistics, self.warp)
         epilogue.declare_results(own_slab)
         with writer.unrolled("slab", passes * across):
             writer.bind(slab, "slab")

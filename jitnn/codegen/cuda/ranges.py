@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jitnn.ir import sizes
 from jitnn.ir.index import Extent, Size, exact_quotient, polynomial
+from jitnn.ir.kernel import FEW_ROWS
 from jitnn.ir.terms import walk
 
 
@@ -19,10 +20,11 @@ class Range(NamedTuple):
     most: int | None
 
 
-_TOKENS = (Range(1, 4), Range(128, 256), Range(1024, 2048), Range(4096, 6144), Range(16384, None))
-_PIXELS = (Range(1, 4), *(Range(49 << n, 64 << n) for n in range(0, 10, 2)), Range(65536, None))
+_FEW = Range(1, FEW_ROWS)
+_TOKENS = (_FEW, Range(128, 256), Range(1024, 2048), Range(4096, 6144), Range(16384, None))
+_PIXELS = (_FEW, *(Range(49 << n, 64 << n) for n in range(0, 10, 2)), Range(65536, None))
 """Powers of four, which a feature map passes through as it is halved."""
-_IMAGES = (Range(1, 4), Range(16, 31), Range(64, None))
+_IMAGES = (_FEW, Range(16, 31), Range(64, None))
 _LEAST_IMAGE = 32
 _LONGEST_SHORT_ROW = 2048
 _ASSUMED_LENGTH = 256

@@ -12,6 +12,7 @@ from jitnn.codegen.cuda.indices import Binding, IndexPrinter, Text, infix
 from jitnn.ir import dtypes
 from jitnn.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, INTEGERS, DType
 from jitnn.ir.index import Expr, Lookup
+from jitnn.ir.kernel import Store
 from jitnn.ir.scalar import (
     Bitcast,
     Buffer,
@@ -183,6 +184,9 @@ class ScalarPrinter(IndexPrinter):
             if term not in self.known:
                 self.name(term, text.code)
 
+    def element(self, access: Load | Store) -> str:
+        return f"{self.known[access.buffer]}[{self.index(access.offset)}]"
+
     def lookup(self, atom: Lookup) -> str:
         return self.scalar(atom.scalar)
 
@@ -198,8 +202,8 @@ class ScalarPrinter(IndexPrinter):
                 if term in self._rounded:
                     return _call("__fmul_rn" if term.dtype == F32 else "__dmul_rn", arguments)
                 return apply(function, operands[0].dtype, *arguments)
-            case Load(buffer, offset, when):
-                element = f"{self.known[buffer]}[{self.index(offset)}]"
+            case Load(when=when):
+                element = self.element(term)
                 if not when:
                     return Text(element)
                 zero = f"{type_name(term.dtype)}()"

@@ -42,6 +42,9 @@ class Problem(NamedTuple):
     copied: tuple[bool, bool]
     """For each operand, whether its loader copies bytes."""
     along_rows: tuple[bool, bool]
+    column_multiple: int
+    row_bytes: int
+    """Shared memory for each row of a tile, beside the operands and the sums."""
     may_share: bool
     """Whether blocks may share a tile's depth, which needs a bound on the number of tiles."""
 
@@ -99,8 +102,8 @@ SHAPES = (
     Tiling(16, 16, (1, 1, 4)),
 )
 
-_GROUP_SHAPES = tuple(
-    Tiling(rows, columns, (rows // 16, 1, 1), in_groups=True)
+GROUP_SHAPES = tuple(
+    Tiling(rows, columns, (4, 1, 1), in_groups=True)
     for rows in (128, 64)
     for columns in (128, 64, 32)
 )
@@ -125,14 +128,16 @@ def candidates(problem: Problem, target: GpuTarget) -> Iterator[Tiling]:
     item = problem.dtype.itemsize
     # Full float32 keeps three sets of sums, and a computing loader needs registers of its own.
     most_sums = 32 if problem.is_split else 128 if all(problem.copied) else 64
-    for shape in SHAPES + _GROUP_SHAPES * uses_wgmma(problem.dtype, target):
+    for shape in SHAPES + GROUP_SHAPES * uses_wgmma(problem.dtype, target):
         rows, columns, _ = shape.warp_shape
         slices = shape.warps[2]
         line = min(128 if slices == 1 else 256, power_of_two(problem.depth * item))
         shape = shape._replace(depth=max(line, slices * INSTRUCTION_BYTES) // item)
-        room = shared_budget(target) // _stage_bytes(problem, shape)
-        fits = room >= 2 and results_bytes(shape.rows, shape.columns, slices) <= target.shared_bytes
-        if not fits or rows * columns > WARP * most_sums // (2 if shape.in_groups else 1):
+        beside = shape.rows * problem.row_bytes
+        room = (shared_budget(target) - beside) // _stage_bytes(problem, shape)
+        results = shared_aligned(results_bytes(shape.rows, shape.columns, slices))
+        fits = room >= 2 and results + beside <= target.shared_bytes
+        if not fits or shape.columns % problem.column_multiple or rows * columns > WARP * most_sums:
             continue
         tiles, steps = _tiles(problem, shape), -(-problem.depth // shape.depth)
         # A block that has its multiprocessor to itself needs a deep pipeline to hide the latency.

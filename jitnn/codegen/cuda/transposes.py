@@ -62,7 +62,8 @@ def _write(
     shared = {}
     for load in loads:  # An odd pitch spreads a column over the banks.
         start = writer.allocate_shared(side * (side + 1) * load.dtype.itemsize)
-        pointer = f" = reinterpret_cast<{type_name(load.dtype)}(*)[{side + 1}]>(shared_memory() + {start})"
+        lines = f"{type_name(load.dtype)}(*)[{side + 1}]"
+        pointer = f" = reinterpret_cast<{lines}>(shared_memory() + {start})"
         shared[load] = writer.variable("auto", "tile", pointer)
     reading, writing = (
         sweep(columns, rows, list(loads)),

@@ -166,25 +166,29 @@ class VectorPrinter(ScalarPrinter):
             self.line(f"{run.lane(target)} = {self.scalar(value)};")
 
     def store(
-        self, stores: Sequence[Store], run: Run = ONE_POINT, held: Held | None = None
+        self,
+        stores: Sequence[Store],
+        run: Run = ONE_POINT,
+        held: Held | None = None,
+        totals: Mapping[Scalar, str] | None = None,
     ) -> None:
-        """All values and offsets are computed before the first store."""
-        whole = [x for x in stores if run.width > 1 and run.is_contiguous(x)]
+        """All values are computed before the first store. Those of `totals` are only added up."""
+        totals = totals or {}
         vectors = {
-            x: self.variable(run.type(x.buffer.dtype), f"y{x.buffer.position}") for x in whole
+            store: self.variable(run.type(store.buffer.dtype), f"y{store.buffer.position}")
+            for store in stores
+            if run.width > 1 and run.is_contiguous(store)
         }
-        with self.lanes(run, [x.value if x in vectors else x for x in stores], held):
-            if len(stores) - len(whole) > 1:
-                self.keep([x.value for x in stores])
-            values = self.scalars([x.value for x in stores])
+        with self.lanes(run, [*(x.value if x in vectors else x for x in stores), *totals], held):
+            if len(stores) - len(vectors) > 1:
+                self.keep([store.value for store in stores])
+            values = self.scalars([*(store.value for store in stores), *totals])
             targets = [
-                run.lane(vectors[x])
-                if x in vectors
-                else f"{self.known[x.buffer]}[{self.index(x.offset)}]"
-                for x in stores
+                f"{run.lane(vectors[x]) if x in vectors else self.element(x)} =" for x in stores
             ]
+            targets += [f"{total} +=" for total in totals.values()]
             for target, value in zip(targets, values, strict=True):
-                self.line(f"{target} = {value.code};")
+                self.line(f"{target} {value.code};")
         for store, name in vectors.items():
             self.line(run.write(self.address(store), name))
 

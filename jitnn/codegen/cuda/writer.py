@@ -30,7 +30,7 @@ class Writer(VectorPrinter):
     def __init__(
         self, kernel: Kernel, target: GpuTarget, threads: int, resident: int | None = None
     ) -> None:
-        """`resident` blocks must fit a multiprocessor. Without it, the assembler may spill for more."""
+        """`resident` blocks must fit a multiprocessor. Without it, ptxas may spill to fit more."""
         is_small = kernel.fits_int32() and all(sizes.at_most(x, 1 << 30) for x in kernel.symbols)
         super().__init__("int" if is_small else "i64")
         self.kernel, self.target, self.threads = kernel, target, threads

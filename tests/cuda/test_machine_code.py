@@ -1,0 +1,143 @@
+"""What NVRTC makes of the kernels of typical layers, at their real sizes. Nothing here runs."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from jitnn import ops
+from jitnn.api import load_model
+from jitnn.devices.nvrtc import NvrtcCompiler
+from jitnn.devices.offline import OfflineDevice
+from jitnn.engine import Engine
+from jitnn.ir.dtypes import F16, F32
+from jitnn.ir.kernel import AttentionKernel, MatmulKernel
+from jitnn.ir.target import GPU_TARGETS
+from jitnn.options import Options
+from tests.devices.sass import opcodes
+
+HOPPER = ["dependent_launch", "wgmma", "tma"]
+
+
+class DeferredCompiler(NvrtcCompiler):
+    """Each test compiles only the kernels that it looks at."""
+
+    def compile(self, source):
+        return b""
+
+
+def kernels_of(function, *examples, target, **options):
+    """The distinct kernels."""
+    device = OfflineDevice(GPU_TARGETS[target], DeferredCompiler(GPU_TARGETS[target]))
+    engine = Engine(load_model(function, examples), Options(cache=False, **options), device)
+    feed = {spec.name: x for spec, x in zip(engine.inputs, examples, strict=True)}
+    return list({kernel.source: kernel for kernel in engine.plan(feed).kernels}.values())
+
+
+def instructions(kernel, target):
+    """Its opcodes, after checking that it keeps everything in registers."""
+    names = opcodes(NvrtcCompiler(GPU_TARGETS[target]).compile(kernel.source))
+    assert not [name for name in names if name.startswith(("LDL", "STL"))], kernel.source
+    return " ".join(names)
+
+
+@functools.cache
+def weight(*shape, dtype=F32):
+    return np.random.default_rng(shape).standard_normal(shape, F32).astype(dtype)
+
+
+def encoder_layer(x, mask):
+    batch, length, width = x.shape
+    projected = ops.reshape(x @ weight(width, 3 * width), (batch, length, 3, 12, width // 12))
+    q, k, v = (ops.swapaxes(projected[:, :, part], 1, 2) for part in range(3))
+    attended = ops.swapaxes(ops.attention(q, k, v, mask[:, None, None]), 1, 2)
+    x = ops.layer_norm(x + ops.reshape(attended, x.shape) @ weight(width, width), weight(width))
+    hidden = ops.gelu(x @ weight(width, 4 * width) + weight(4 * width))
+    return x + hidden @ weight(4 * width, width)
+
+
+def bottleneck(x):
+    x = ops.moveaxis(x, 3, 1)
+    wide, narrow = x.shape[1], x.shape[1] // 4
+    y = ops.relu(ops.conv(x, weight(narrow, wide, 1, 1), weight(narrow)))
+    y = ops.relu(ops.conv(y, weight(narrow, narrow, 3, 3), weight(narrow), padding=1))
+    return ops.moveaxis(ops.relu(x + ops.conv(y, weight(wide, narrow, 1, 1), weight(wide))), 1, 3)
+
+
+def tokens(batch, length, width):
+    return np.zeros((batch, length, width), F32), np.zeros((batch, length), F32)
+
+
+LAYERS = {
+    "encoder": (encoder_layer, *tokens(1, 128, 768)),
+    "batched encoder": (encoder_layer, *tokens(64, 197, 768)),
+    "bottleneck": (bottleneck, np.zeros((1, 7, 7, 2048), F32)),
+    "batched bottleneck": (bottleneck, np.zeros((32, 28, 28, 512), F32)),
+}
+
+
+@pytest.mark.parametrize(("target", "precision"), [("sm_80", None), ("sm_90a", "float16")])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_layers_use_tensor_cores_and_do_not_spill(layer, target, precision):
+    kernels = kernels_of(*LAYERS[layer], target=target, precision=precision)
+
+    products = [x for x in kernels if isinstance(x.loops, MatmulKernel | AttentionKernel)]
+    assert len(products) >= 3
+    for kernel in kernels:
+        names = instructions(kernel, target)
+        assert "STG.E.128" in names or "STG.E.64" in names
+        if kernel in products:
+            assert all(name in names for name in ("HMMA", "LDSM", "LDGSTS.E.BYPASS.128"))
+
+
+@pytest.mark.parametrize("layer", ["batched encoder", "batched bottleneck"])
+def test_large_layers_use_wgmma_and_tma(layer):
+    kernels = kernels_of(*LAYERS[layer], target="sm_90a", precision="float16", gpu_features=HOPPER)
+
+    in_groups = [kernel for kernel in kernels if "GroupSums" in kernel.source]
+    assert len(in_groups) >= 2 and any(kernel.program.tensor_maps for kernel in in_groups)
+    for kernel in in_groups:
+        names = instructions(kernel, "sm_90a")
+        assert "HGMMA" in names and "ACQBULK" in names
+        assert ("UTMALDG" in names) == bool(kernel.program.tensor_maps)
+        resources = NvrtcCompiler(GPU_TARGETS["sm_90a"]).resources(kernel.source)[kernel.name]
+        assert not resources.warnings
+        if kernel.program.tensor_maps:  # With fewer to release, a claim would wait for ever.
+            assert resources.registers == {256: 128, 384: 168}[kernel.program.threads]
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_every_target_builds_within_its_shared_memory(target):
+    def model(x, q, cache):
+        return x @ x.mT, ops.attention(q, cache, cache)
+
+    shapes = (4096, 512), (4, 1, 128), (4, 2000, 128)
+    kernels = kernels_of(model, *(np.zeros(shape, F16) for shape in shapes), target=target)
+
+    assert len(kernels) == 2
+    for kernel in kernels:
+        assert kernel.program.shared_bytes <= GPU_TARGETS[target].shared_bytes
+        assert "HMMA" in instructions(kernel, target)
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a"])
+def test_int8_products_use_tensor_cores(target):
+    x, right = np.zeros((200, 512), np.int8), weight(512, 512, dtype=np.int8)
+
+    (kernel,) = kernels_of(lambda x: ops.matmul(x, right, dtype=np.int32), x, target=target)
+
+    assert "IMMA" in instructions(kernel, target)
+
+
+def test_every_length_and_small_batch_needs_few_compiles():
+    shapes = {"x": ["batch", "length", 384], "mask": ["batch", "length"]}
+    sources, compiling = set(), 0
+
+    for batch, length in [(1, 1), (1, 3), (2, 2), (1, 5), (5, 1), (3, 77), (1, 256), (8, 256)]:
+        kernels = kernels_of(
+            encoder_layer, *tokens(batch, length, 384), target="sm_90a", shapes=shapes
+        )
+        compiling += not sources >= {kernel.source for kernel in kernels}
+        sources |= {kernel.source for kernel in kernels}
+
+    assert compiling == 3
