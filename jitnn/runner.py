@@ -50,9 +50,7 @@ class Runner:
         )
         self.target = with_features(scheduler.device.target, options.gpu_features)
         generator, keep_wide = generator_for(self.target), frozenset(options.keep_wide)
-        settings = Settings(
-            options.fuse, options.precision, keep_wide, generator.row_statistics
-        )
+        settings = Settings(options.fuse, options.precision, keep_wide, generator.row_statistics)
         self._planner = Planner(
             model,
             generator,

@@ -41,7 +41,7 @@ class DeadlineError(JitnnError, TimeoutError):
 
 
 class Float16OverflowError(JitnnError):
-    """An operand is too large for `precision="float16"`. A plain call recovers from this."""
+    """An operand is out of reach for `precision="float16"`. A plain call recovers from this."""
 
     def __init__(self, operation: str) -> None:
         super().__init__(operation)
@@ -49,4 +49,4 @@ class Float16OverflowError(JitnnError):
 
     def __str__(self) -> str:
         remedy = f"pass keep_wide=[{self.operation!r}] to keep it in float32"
-        return f"an operand of {self.operation} overflows float16: {remedy}"
+        return f"an operand of {self.operation} does not fit in float16: {remedy}"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import Array, DType
+from jitnn.ir.dtypes import F16, F32, Array, DType
 from jitnn.ir.index import Index, Size, product
-from jitnn.ir.scalar import Conditions, Scalar
+from jitnn.ir.scalar import Conditions, Scalar, cast
 from jitnn.ir.terms import post_order
 
 Shape = tuple[Size, ...]
@@ -48,6 +48,10 @@ class Operand:
     def position(self, point: Sequence[Index], extent: Size) -> Index:
         """The integer element at `point` as a checked position along an axis of `extent`."""
         raise NotImplementedError
+
+    def narrowed(self, element: Scalar, operation: str) -> Scalar:
+        """A float32 rounded to float16. In a kernel, an overflow is reported for `operation`."""
+        return cast(cast(element, F16), F32)
 
     def broadcast_to(self, point: Sequence[Index]) -> Scalar:
         return self.at(broadcast_point(point, self.shape))

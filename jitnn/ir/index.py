@@ -7,11 +7,15 @@ An expression is a polynomial over atoms, in one canonical form. A remainder is 
 
 from __future__ import annotations
 
+import importlib
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, cast
+
+import numpy as np
 
 from jitnn.ir.terms import Term, substitute, walk
 
@@ -21,9 +25,37 @@ _CACHED = 1 << 14
 
 
 class Expr(Term):
-    """`==` compares structure. To compare values, with a guard, use `jitnn.ir.sizes`."""
+    """Within jitnn, `==` compares structure, and `jitnn.ir.sizes` compares values.
+
+    A user's traced function meets these in `x.shape`, and there they must act as ints do. So its
+    comparisons and conversions use the current value, under a guard.
+    """
 
     polynomial: Polynomial
+    __hash__ = Term.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or self.free or not isinstance(other, Expr | int | np.integer):
+            return self is other
+        return _asked_by_user() and bool(_sizes().equal(self, other))
+
+    def __le__(self, other: Index) -> bool:
+        return bool(_sizes().at_most(self, other)) if isinstance(other, Index) else NotImplemented
+
+    def __lt__(self, other: Index) -> bool:
+        return bool(_sizes().less(self, other)) if isinstance(other, Index) else NotImplemented
+
+    def __ge__(self, other: Index) -> bool:
+        return bool(_sizes().at_most(other, self)) if isinstance(other, Index) else NotImplemented
+
+    def __gt__(self, other: Index) -> bool:
+        return bool(_sizes().less(other, self)) if isinstance(other, Index) else NotImplemented
+
+    def __bool__(self) -> bool:
+        return not (_asked_by_user() and _sizes().equal(self, 0))
+
+    def __index__(self) -> int:
+        return int(_sizes().fixed(self))
 
     def __add__(self, other: Index) -> Index:
         return _add(self, other) if isinstance(other, Index) else NotImplemented
@@ -54,6 +86,16 @@ class Expr(Term):
 
     def __rmod__(self, dividend: Index) -> Index:
         return dividend - self * (dividend // self)
+
+
+def _asked_by_user() -> bool:
+    asker = sys._getframe(2).f_globals.get("__name__", "")
+    return not asker.startswith("jitnn.") and bool(_sizes().is_tracing())
+
+
+def _sizes() -> Any:
+    """That module builds on this one."""
+    return importlib.import_module("jitnn.ir.sizes")
 
 
 Index = int | Expr

@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol
 
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, I8, I32, DType
-from jitnn.ir.index import Index, Size, Symbol, Var, product
-from jitnn.ir.scalar import Buffer, Checked, Hole, Narrowed, Scalar
+from jitnn.ir.index import Index, Size, Sum, Symbol, Var, product
+from jitnn.ir.scalar import Buffer, Checked, Hole, IndexValue, Narrowed, Scalar
 from jitnn.ir.terms import Term, walk
 
 ACCUMULATOR = Hole("acc", F32)
@@ -33,6 +33,19 @@ class Store(Term):
     buffer: Buffer
     offset: Index
     value: Scalar
+
+
+CHUNK = 32
+FEW_ROWS = 4
+"""Up to this many rows, a matmul has no `ChunkStore`s, and its `Reduce`s run over whole rows."""
+
+
+@dataclass(eq=False)
+class ChunkStore(Store):
+    """In a `MatmulKernel`: stores the sum of a float32 `value` over each run of `CHUNK` columns.
+
+    The columns are a static multiple of `CHUNK`, and the offset is the same throughout a run.
+    """
 
 
 class Kernel(Term):
@@ -68,6 +81,8 @@ class Kernel(Term):
         counts = [buffer.size for buffer in self.buffers]
         counts += [term.extent for term in self.terms if isinstance(term, Var)]
         counts += [product(var.extent for var in domain) for domain in self.domains]
+        counts += [abs(factor) for t in self.terms if isinstance(t, Sum) for _, factor in t.items]
+        counts += [t.index for t in self.terms if isinstance(t, IndexValue) and not t.free]
         return all(sizes.at_most(count, 1 << 30) for count in counts)
 
 
@@ -142,6 +157,9 @@ class MatmulKernel(Kernel):
     (batch, row, column). Both operands are float32, float16, bfloat16 or int8, with no `Reduce`.
     An operand is often one `Load`, with `when` for a convolution's padding, but may be any
     expression. Indices often divide: a convolution's row is (image, y, x), flattened.
+
+    For a generator with `row_statistics`, the stores may be `ChunkStore`s, and may hold `Reduce`s
+    that depend on batch and row alone. That is how a norm folds into the matmuls on either side.
     """
 
     batch: Var
@@ -242,6 +260,9 @@ class Program:
 
 class Generator(Protocol):
     """A back end. It decides on sizes through `jitnn.ir.sizes`, by a few fixed ranges."""
+
+    row_statistics: bool
+    """Whether its matmuls can take the halves of a folded norm."""
 
     def weight_layout(self, dtype: DType, columns: int, depth: int) -> WeightLayout: ...
 

@@ -22,6 +22,7 @@ from jitnn.ir.terms import Term
 
 Conditions = tuple[Index, ...]
 """They hold when each expression is at least zero."""
+_SMALL_STEP = 1 << 16
 
 
 @dataclass(eq=False)
@@ -298,6 +299,18 @@ def _as_array(x: Const) -> dtypes.Array:
     return np.frombuffer(x.bits, x.dtype).reshape(())
 
 
+def _on_indices(function: str, a: Index, b: Index) -> Scalar | None:
+    """Arithmetic on positions stays index arithmetic, so that a gather by it is a plain load."""
+    if function in ("le", "lt"):
+        decided = holds([b - a - (function == "lt")])
+        return decided if isinstance(decided, Const) else None
+    # Kernels may count in 32 bits, which only small steps are sure to leave room for.
+    small = all(abs(x) <= _SMALL_STEP for x in (a, b) if isinstance(x, int))
+    if function in ("add", "sub") and small:
+        return index_value(a + b if function == "add" else a - b)
+    return None
+
+
 def call(function: str, *operands: Operand) -> Scalar:
     scalars = _scalars(operands)
     dtype, meaning = scalars[0].dtype, FUNCTIONS[function]
@@ -306,6 +319,11 @@ def call(function: str, *operands: Operand) -> Scalar:
     if len(constants) == len(scalars):
         with np.errstate(all="ignore"):
             return const(meaning.numpy(*constants), BOOL if meaning.gives_bool else dtype)
+    indices = [x.index for x in scalars if isinstance(x, IndexValue)]
+    if indices and len(indices) + len(constants) == len(scalars) == 2:
+        folded = _on_indices(function, *(lookup(x, 0) for x in scalars))
+        if folded is not None:
+            return folded
     if function in ("mul", "div") and isinstance(scalars[1], Const) and scalars[1].value == 1:
         return scalars[0]
     return Call(function, scalars)

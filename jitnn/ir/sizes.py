@@ -83,6 +83,10 @@ class SizeScope:
 _SCOPE: ContextVar[SizeScope] = ContextVar("jitnn size scope")
 
 
+def is_tracing() -> bool:
+    return _SCOPE.get(None) is not None
+
+
 def current(size: Size) -> int:
     """The value in this call, with no guard: for messages, and choices that change no result."""
     return size if isinstance(size, int) else _SCOPE.get().values[size]

@@ -85,10 +85,12 @@ class Take(Op):
 
 @dataclass(frozen=True)
 class Sequential(Op):
-    """Starts from a copy of its first input, and updates that step by step, in order."""
+    """Writes its result step by step, in order."""
 
     costly: ClassVar[bool] = True
     foldable: ClassVar[bool] = False
+    starts_as_copy: ClassVar[bool] = True
+    """Whether the result starts as its first input. If not, the steps write all of it."""
 
     def domain(self, inputs: Sequence[Value]) -> tuple[Shape, tuple[int, ...]]:
         """The shape of all the steps, and its axes along which they are independent."""
@@ -126,6 +128,8 @@ class Scatter(Sequential):
 
 @dataclass(frozen=True)
 class Cumulative(Sequential):
+    starts_as_copy: ClassVar[bool] = False
+
     function: str
     axis: int
 
@@ -139,7 +143,7 @@ class Cumulative(Sequential):
     def step(
         self, point: Point, state: Operand, inputs: Sequence[Operand]
     ) -> tuple[Point, sc.Scalar]:
-        earlier, own = point[self.axis] - 1, state.at(point)
+        earlier, own = point[self.axis] - 1, inputs[0].at(point)
         so_far = state.at(replaced(point, self.axis, earlier), (earlier,))
         return point, sc.select(sc.holds([earlier]), sc.call(self.function, so_far, own), own)
 

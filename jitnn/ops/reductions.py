@@ -68,6 +68,11 @@ class Reduction(RowOp):
         return self.along(self.function, out, x, x.at)
 
     def fold(self, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array | None:
+        if arrays[0].dtype in FLOATS and self.function in ("add", "mean") and arrays[0].size:
+            total = np.sum if self.function == "add" else np.mean
+            return np.asarray(
+                total(arrays[0], self.axes, np.float64, keepdims=True), arrays[0].dtype
+            )
         if arrays[0].dtype != object or self.function not in SIZE_FORMULAS:
             return None
         combine = np.frompyfunc(SIZE_FORMULAS[self.function], 2, 1)

@@ -303,6 +303,10 @@ def slice(
     length = sizes.dimension(ceil_div(span, abs(step)))
     if first == 0 and step == 1 and length == size:
         return x
+    if x.op == Concat(axis) and step == 1:
+        for part, begins in zip(x.inputs, Concat(axis).starts(x.inputs), strict=False):
+            if begins == first and part.shape[axis] == length:
+                return part
     return apply(Slice(axis, first, 1 if length == 1 else step, length), x)
 
 
@@ -355,11 +359,11 @@ def pad(x: TensorLike, amounts: Sequence[Sequence[Size]], value: TensorLike = 0)
 
 @dataclass(frozen=True)
 class Copy(Bijection):
-    """Gives graph output `position` a value of its own, where it would repeat another's."""
+    """The same elements, stored anew: for an output that repeats a value, or in another layout."""
 
     foldable: ClassVar[bool] = False
 
-    position: int
+    output: int | None = None
 
     def result(self, inputs: Sequence[Value]) -> TensorType:
         return TensorType(inputs[0].dtype, inputs[0].shape)

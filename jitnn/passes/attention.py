@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jitnn import ops
 from jitnn.ir import scalar as sc
@@ -19,6 +19,7 @@ from jitnn.ops.reductions import Softmax
 from jitnn.ops.views import Reshape, View
 from jitnn.passes.algebra import as_product, function_of, number
 from jitnn.passes.rewrite import Uses, with_inputs
+from jitnn.passes.storage_rules import is_widening
 
 _MAX_STEPS = 32
 _MAX_INSPECTED = 1 << 20
@@ -70,20 +71,41 @@ def _steps_from_product(scores: Tensor) -> list[Tensor] | None:
     return list(steps) if scores in steps else None
 
 
-def _unscaled(x: Tensor) -> tuple[Tensor, float]:
-    """x without a constant factor that is applied under its views, and that factor."""
+def _under_views(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """x with `change` applied to the value that it is a view of."""
     views: list[Tensor] = []
-    source = x
-    while isinstance(source.op, View) and not source.is_constant:
-        views.append(source)
-        source = source.inputs[0]
-    scaled = as_product(source, 1)
-    plain, power = scaled.only() or (source, 0)
-    if power != 1 or plain.shape != source.shape or not 2**-20 < abs(scaled.scale) < 2**20:
-        return x, 1.0
+    while isinstance(x.op, View) and not x.is_constant:
+        views.append(x)
+        x = x.inputs[0]
+    x = change(x)
     for view in reversed(views):
-        plain = with_inputs(view, [plain])
-    return plain, scaled.scale
+        x = with_inputs(view, [x])
+    return x
+
+
+def _unscaled(x: Tensor) -> tuple[Tensor, float]:
+    """x without the constant factors that are applied among its views, and their product."""
+    total = 1.0
+
+    def strip(source: Tensor) -> Tensor:
+        nonlocal total
+        scaled = as_product(source, 1)
+        plain, power = scaled.only() or (source, 0)
+        if (
+            power != 1
+            or plain.shape != source.shape
+            or not 2**-20 < abs(total * scaled.scale) < 2**20
+        ):
+            return source
+        total *= scaled.scale
+        return plain
+
+    # Models scale the queries, and some exporters then scale them again.
+    return _under_views(_under_views(x, strip), strip), total
+
+
+def _unwidened(x: Tensor) -> Tensor:
+    return x.inputs[0] if is_widening(x) and not x.is_constant else x
 
 
 def _adds_nothing(step: Tensor, operand: Tensor) -> bool:
@@ -136,6 +158,8 @@ def recognise_attention(value: Tensor, uses: Uses) -> Tensor | None:
         return None
     (queries, query_scale), (keys, key_scale) = map(_unscaled, steps[0].inputs)
     keys = ops.swapaxes(keys, -1, -2)
+    if keys.dtype != values.dtype:
+        values = _under_views(values, _unwidened)  # A float32 mask has promoted the weights.
     if keys.dtype != values.dtype or not fits_one_kernel(keys, values):
         return None
     batch = value.shape[:-2]

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jitnn.ir import sizes
 from jitnn.ir.graph import Point, Shape, broadcast_point, readers_of, schedule
 from jitnn.ir.index import Var
+from jitnn.ir.kernel import FEW_ROWS
 from jitnn.ir.scalar import reduction_axes
 from jitnn.ir.terms import substitute
 from jitnn.ops import Tensor
@@ -22,7 +23,9 @@ from jitnn.ops.attend import Attention
 from jitnn.ops.elementwise import Pointwise
 from jitnn.ops.indexing import Sequential
 from jitnn.ops.leaves import Input
+from jitnn.ops.products import Matmul
 from jitnn.ops.reductions import RowOp
+from jitnn.ops.statistics import ChunkSums, RowNormed
 from jitnn.ops.views import Bijection, Concat, Reshape, View
 from jitnn.passes.storage_rules import (
     demands,
@@ -63,6 +66,8 @@ class Group:
     row_axes: tuple[int, ...] = ()
     members: list[Tensor] = field(default_factory=list)
     stored: list[Tensor] = field(default_factory=list)
+    sums: list[Tensor] = field(default_factory=list)
+    """`ChunkSums` of members, which the kernel also stores."""
     refusals: list[Refusal] = field(default_factory=list)
     position: int = 0
     has_readers: bool = False
@@ -163,7 +168,10 @@ class _Fusion:
 
     def _place(self, value: Tensor) -> None:
         kind = _anchor_kind(value)
-        if kind is not None:
+        if self._join_matmul(value):
+            if value not in self.members:
+                return
+        elif kind is not None:
             self._start(Group(kind, value, value.shape))
         elif _is_row_op(value):
             self._place_row_op(value)
@@ -247,6 +255,26 @@ class _Fusion:
                 group.refusals.append(Refusal(value, obstacle))
         return False
 
+    def _join_matmul(self, value: Tensor) -> bool:
+        """The halves of a folded norm need a matmul's epilogue whose rows are their own."""
+        if not isinstance(value.op, ChunkSums | RowNormed) or value.inputs[0] not in self.members:
+            return False
+        lead = value.inputs[0]
+        group, point, follows = self.members[lead]
+        if group.kind is not Kind.MATMUL or not isinstance(group.anchor.op, Matmul):
+            return False
+        same_rows = lead.shape[-1] == group.shape[-1] and point[-1] == group.point[-1]
+        if not same_rows or self._obstacle(value, group, [lead]):
+            return False
+        if isinstance(value.op, ChunkSums):
+            if sizes.at_most(group.anchor.op.as_matrices(group.anchor).rows, FEW_ROWS):
+                return False
+            self.latest[value], group.has_readers = group, True
+            group.sums.append(value)
+        else:
+            self._add(value, Member(group, point, None if follows is None else lead))
+        return True
+
     def _place_row_op(self, value: Tensor) -> None:
         assert isinstance(value.op, RowOp)
         (x,) = value.inputs
@@ -303,15 +331,20 @@ class _Fusion:
             self.latest[value] = self._last_needed(value.inputs)
             return
         refusals = [Refusal(value, f"it is stored, since {reason}")] if reason else []
-        self._start(Group(Kind.MAP, value, value.shape, refusals=refusals))
+        last = self.groups[-1] if self.groups else None
+        same_loops = last is not None and last.kind is Kind.MAP and last.shape == value.shape
+        if last is not None and same_loops and self._obstacle(value, last, []) is None:
+            self._add(value, Member(last, last.point))
+        else:
+            self._start(Group(Kind.MAP, value, value.shape, refusals=refusals))
 
     def _mark_stores(self) -> None:
         """Store what is delivered or read from outside, but not views of it or widened copies."""
         wanted = self.delivered | set(self.concats)
-        needed = set(wanted)
+        needed, sums = set(wanted), {value for group in self.groups for value in group.sums}
         for value in reversed(self.values):
             if value not in self.members:
-                needed.update(() if value.is_constant else value.inputs)
+                needed.update(() if value.is_constant or value in sums else value.inputs)
                 continue
             group = self.members[value].group
             outside = [

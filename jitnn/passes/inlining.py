@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from jitnn.ir import scalar as sc
-from jitnn.ir.dtypes import I64, compute_type
+from jitnn.ir.dtypes import F16, F32, I64, compute_type
 from jitnn.ir.graph import Operand, Point
 from jitnn.ir.index import Index, Size, never_negative
 from jitnn.ir.kernel import Store
 from jitnn.ops import Tensor
 from jitnn.ops.builder import contents, uniform_value
 from jitnn.ops.leaves import Input, Ramp
-from jitnn.passes.faults import Fault, IndexFault
+from jitnn.passes.faults import Fault, IndexFault, OverflowFault
 from jitnn.passes.layout import Role, Slot, Storage, offset_in, row_major
 
 
@@ -103,6 +103,11 @@ class Reader(Operand):
         operation = str(self.reader.origins[0]) if self.reader.origins else self.reader.op.name
         fault = self.builder.fault(IndexFault(operation, extent))
         return sc.lookup(sc.Checked(position, extent, fault, self.when), extent)
+
+    def narrowed(self, element: sc.Scalar, operation: str) -> sc.Scalar:
+        if isinstance(element, sc.Cast) and element.operand.dtype == F16:
+            return element
+        return sc.cast(sc.Narrowed(element, self.builder.fault(OverflowFault(operation))), F32)
 
 
 def renumbered(used: Sequence[sc.Buffer]) -> Mapping[sc.Buffer, sc.Buffer]:

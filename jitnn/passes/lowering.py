@@ -14,7 +14,9 @@ from jitnn.ir.graph import Origin, Point, broadcast_point
 from jitnn.ir.index import Index, Var, flatten, free_variables, product, unflatten
 from jitnn.ir.kernel import (
     ACCUMULATOR,
+    CHUNK,
     AttentionKernel,
+    ChunkStore,
     Kernel,
     MapKernel,
     MatmulKernel,
@@ -30,6 +32,7 @@ from jitnn.ops.attend import Attention
 from jitnn.ops.builder import contents
 from jitnn.ops.indexing import Sequential
 from jitnn.ops.products import Contraction
+from jitnn.ops.statistics import ChunkSums
 from jitnn.ops.views import Bijection, Concat, Pad, Transpose, View, replaced
 from jitnn.ops.windows import Conv
 from jitnn.passes import layout
@@ -170,7 +173,15 @@ class Lowering:
             storage, offset = demanded.get(value) or self._storage_in_loop_order(value, order)
             self.memory[value] = storage
             stores.append(builder.store(storage.slot, offset, builder.computed[value]))
-        return tuple(stores), order
+        return (*stores, *(self._chunk_store(value, builder) for value in group.sums)), order
+
+    def _chunk_store(self, value: Tensor, builder: KernelBuilder) -> Store:
+        assert isinstance(value.op, ChunkSums)
+        (x,) = value.inputs
+        *row, column = self.partition.members[x].point
+        slot, offset = self.memory[value] = self._ordered(value, layout.row_major(value.ndim))
+        term = value.op.term(builder.computed[x])
+        return ChunkStore(builder.buffer(slot), offset((*row, column // CHUNK)), term)
 
     def _loop_order(self, group: Group, builder: KernelBuilder, written: list[Index]) -> Order:
         if isinstance(group.anchor.op, Transpose) and not written:
@@ -253,10 +264,13 @@ class Lowering:
         value, op = group.anchor, group.anchor.op
         assert isinstance(op, Sequential)
         slot, offset = self.memory[value] = self._ordered(value, layout.row_major(value.ndim))
-        copier = KernelBuilder(self.memory)
-        start = copier.operands(value)[0].broadcast_to(group.point)
-        axes = layout.variables(group.point, range(value.ndim))
-        copy = _loop_kernel((copier.store(slot, offset(group.point), start),), axes, ())
+        launches = []
+        if op.starts_as_copy:
+            copier = KernelBuilder(self.memory)
+            start = copier.operands(value)[0].broadcast_to(group.point)
+            axes = layout.variables(group.point, range(value.ndim))
+            copy = _loop_kernel((copier.store(slot, offset(group.point), start),), axes, ())
+            launches.append(self._step(group, copier, copy))
 
         builder = KernelBuilder(self.memory)
         shape, independent = op.domain(value.inputs)
@@ -266,7 +280,7 @@ class Lowering:
         lanes = layout.variables(point, sorted(independent))
         steps = layout.variables(point, (a for a in range(len(shape)) if a not in independent))
         kernel = SerialKernel(lanes, steps, (builder.store(slot, offset(target), element),))
-        return [self._step(group, copier, copy), self._step(group, builder, kernel)]
+        return [*launches, self._step(group, builder, kernel)]
 
 
 def _index(var: Var) -> Index:

@@ -11,14 +11,18 @@ from jitnn.ops import Tensor
 from jitnn.ops.builder import apply
 from jitnn.ops.leaves import Input
 from jitnn.ops.views import Copy
+from jitnn.ops.windows import Conv
 from jitnn.passes.attention import recognise_attention
 from jitnn.passes.composites import recognise_composite
 from jitnn.passes.fusion import fuse
 from jitnn.passes.lowering import Lowering, Step
+from jitnn.passes.norm_folding import fold_norms
 from jitnn.passes.precision import narrow
-from jitnn.passes.rewrite import attributed_to, rewrite
+from jitnn.passes.rewrite import Uses, attributed_to, rewrite
+from jitnn.passes.storage_rules import uses_matrix_kernel
 from jitnn.passes.weights import fold_into_convolution, merge_projections
 
+_MANY_CHANNELS = 32
 _NARROW_TYPES = {"float16": F16, "bfloat16": BF16}
 
 
@@ -28,16 +32,32 @@ class Settings(NamedTuple):
     fuse: bool = True
     precision: str | None = None
     keep_wide: frozenset[str] = frozenset()
+    fold_norms: bool = False
+    """Not an option: whether the generator has `row_statistics`."""
 
 
 def simplify(outputs: Sequence[Tensor], settings: Settings) -> list[Tensor]:
-    """The same results from the graph that is best to lower. It depends on no target."""
+    """The same results from the graph that is best to lower."""
     if settings.fuse:
         outputs = rewrite(outputs, [recognise_composite, fold_into_convolution])
         outputs = merge_projections(rewrite(outputs, [recognise_attention]))
     if settings.precision in _NARROW_TYPES:
+        if settings.fuse and settings.fold_norms:
+            outputs = fold_norms(outputs, _NARROW_TYPES[settings.precision], settings.keep_wide)
         outputs = narrow(outputs, _NARROW_TYPES[settings.precision], settings.keep_wide)
-    return _own_values(outputs)
+    return _own_values(rewrite(outputs, [_channels_last_input]) if settings.fuse else outputs)
+
+
+def _channels_last_input(value: Tensor, uses: Uses) -> Tensor | None:
+    """Gathering the channels of a row-major image for each tap costs more than copying it once."""
+    if not (isinstance(value.op, Conv) and uses_matrix_kernel(value)):
+        return None
+    image, weights = value.inputs
+    channels = weights.shape[-2]
+    if isinstance(image.op, Input) and isinstance(channels, int) and channels >= _MANY_CHANNELS:
+        overlapping = value.op.window.taps != value.op.window.strides
+        return apply(value.op, apply(Copy(), image), weights) if overlapping else None
+    return None
 
 
 def _own_values(outputs: Sequence[Tensor]) -> list[Tensor]:

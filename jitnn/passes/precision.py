@@ -24,8 +24,6 @@ from jitnn.ops.products import Contraction
 from jitnn.ops.reductions import Normalize
 from jitnn.ops.views import Concat, Pad, View
 from jitnn.ops.windows import Conv, Pool
-from jitnn.passes.faults import OverflowFault
-from jitnn.passes.inlining import Reader
 from jitnn.passes.rewrite import attributed_to, rebuild, with_inputs
 
 _MAX_VIEWS = 16
@@ -42,13 +40,7 @@ class Narrow(Cast):
         return "cast"
 
     def element(self, out: Point, inputs: Sequence[Operand]) -> sc.Scalar:
-        (x,) = inputs
-        wide = x.broadcast_to(out)
-        if not isinstance(x, Reader):
-            return self.compute(wide)
-        if isinstance(wide, sc.Cast) and wide.operand.dtype == F16:
-            return wide
-        return sc.cast(sc.Narrowed(wide, x.builder.fault(OverflowFault(self.operation))), F32)
+        return inputs[0].narrowed(inputs[0].broadcast_to(out), self.operation)
 
     def fold(self, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array:
         with np.errstate(over="raise"):
@@ -56,6 +48,11 @@ class Narrow(Cast):
                 return arrays[0].astype(F16)
             except FloatingPointError:
                 raise Float16OverflowError(self.operation) from None
+
+
+def narrow_cast(x: Tensor, dtype: DType, operation: str) -> Tensor:
+    may_overflow = dtype == F16 and not (isinstance(x.op, Cast) and x.inputs[0].dtype == F16)
+    return apply(Narrow(F16, operation), x) if may_overflow else ops.cast(x, dtype)
 
 
 def _operation(value: Tensor) -> str:
@@ -107,10 +104,8 @@ def narrow(outputs: Sequence[Tensor], dtype: DType, keep_wide: frozenset[str]) -
                 if _moves_data(x) and depth:
                     parts = [narrow_copy(part, product, depth - 1) for part in x.inputs]
                     narrowed[x] = apply(x.op, *parts)
-                elif dtype == F16 and not (isinstance(x.op, Cast) and x.inputs[0].dtype == F16):
-                    narrowed[x] = apply(Narrow(F16, _operation(product)), x)
                 else:
-                    narrowed[x] = ops.cast(x, dtype)
+                    narrowed[x] = narrow_cast(x, dtype, _operation(product))
         return narrowed[x]
 
     def rewritten(value: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:

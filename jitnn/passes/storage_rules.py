@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jitnn.ir import dtypes
-from jitnn.ir.dtypes import F32, HALVES
+from jitnn.ir.dtypes import F32, HALVES, I8
 from jitnn.ir.kernel import accumulator_for
 from jitnn.ops import Tensor
 from jitnn.ops.attend import Attention
@@ -18,10 +18,10 @@ from jitnn.ops.elementwise import Cast, Pointwise
 from jitnn.ops.indexing import Sequential, Take
 from jitnn.ops.products import Contraction
 from jitnn.ops.reductions import RowOp
-from jitnn.ops.views import Bijection, Broadcast, Concat, Pad, View
+from jitnn.ops.views import Broadcast, Concat, Copy, Pad, Reshape, Transpose, View
 from jitnn.ops.windows import Conv
 
-MATRIX_TYPES = HALVES | {F32}
+MATRIX_TYPES = HALVES | {F32, I8}
 CHEAP = 4
 """The cost up to which computing a value again beats a trip through memory."""
 _LOOP_INVARIANT = 48
@@ -49,20 +49,23 @@ def is_widening(value: Tensor) -> bool:
 
 def is_free(value: Tensor) -> bool:
     """Whether readers do better to load this value's input."""
-    return isinstance(value.op, Bijection) or is_widening(value)
+    return isinstance(value.op, Reshape | Transpose) or is_widening(value)
 
 
 def _passes_through(value: Tensor) -> bool:
     if isinstance(value.op, Pad):
         return bool(uniform_value(value.inputs[1]) == 0)
-    return isinstance(value.op, View)
+    return isinstance(value.op, View) and not isinstance(value.op, Copy)
 
 
 def own_cost(value: Tensor) -> int:
     if _passes_through(value) or not value.inputs:
         return 0
     if isinstance(value.op, Pointwise):
-        return value.op.cost
+        on_positions = not value.needs_kernel and value.dtype not in dtypes.FLOATS
+        return value.op.cost - on_positions
+    if isinstance(value.op, Take) and not any(x.needs_kernel for x in value.inputs[1:]):
+        return 1
     return len(value.inputs) - 1 if isinstance(value.op, Concat) else 3
 
 

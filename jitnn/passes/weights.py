@@ -21,7 +21,7 @@ from jitnn.passes.rewrite import Uses, attributed_to, rebuild
 from jitnn.passes.storage_rules import uses_matrix_kernel
 
 
-def _with_constant(value: Tensor, axis: int) -> tuple[Tensor, Tensor] | None:
+def with_constant(value: Tensor, axis: int) -> tuple[Tensor, Tensor] | None:
     """The operands of a binary op whose constant varies only along `axis`, constant last."""
     commutes = function_of(value) in ("add", "mul")
     for x, constant in (value.inputs, value.inputs[::-1]) if commutes else (value.inputs,):
@@ -40,10 +40,10 @@ def fold_into_convolution(value: Tensor, uses: Uses) -> Tensor | None:
         or value.dtype not in (F32, F64)
     ):
         return None
-    x, constant = _with_constant(value, 1) or (None, None)
+    x, constant = with_constant(value, 1) or (None, None)
     if x is None or constant is None or uses.shared(x):
         return None
-    biased = _with_constant(x, 1) if function_of(x) == "add" else None
+    biased = with_constant(x, 1) if function_of(x) == "add" else None
     conv, bias = biased or (x, None)
     if not isinstance(conv.op, Conv) or uses.shared(conv) or not conv.inputs[1].is_constant:
         return None
@@ -85,7 +85,7 @@ def merge_projections(outputs: Sequence[Tensor]) -> list[Tensor]:
         projection = _Projection(value, None, value)
         if value not in delivered and len(readers[value]) == 1:
             (reader,) = readers[value]
-            if function_of(reader) == "add" and (biased := _with_constant(reader, -1)):
+            if function_of(reader) == "add" and (biased := with_constant(reader, -1)):
                 projection = _Projection(value, biased[1], reader)
         result = projection.result
         if result not in delivered and all(isinstance(r.op, View) for r in readers[result]):

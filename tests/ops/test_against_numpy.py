@@ -101,7 +101,12 @@ CASES = {
         lambda x: np.nanmean(support.windows(x, 3, fill=np.nan, **GEOMETRY), (4, 5)),
         IMAGE,
     ),
-    "attention": (lambda q, m: ops.attention(q, q, q, m, causal=True), attention, X, Y.T < Y[0]),
+    "attention": (
+        lambda q, m: ops.attention(q, q, q, m, causal=True),
+        attention,
+        X,
+        np.less(Y.T, Y[0]),
+    ),
 }
 
 

@@ -20,8 +20,10 @@ DYNAMIC_SIZES = ({"n": 3, "m": 7}, {"n": 1, "m": 1}, {"n": 9, "m": 2}, {"n": 0, 
 MAX_ELEMENTS = 20_000
 
 NUMPY = SimpleNamespace(
-    **{name: getattr(np, name) for name in "tanh abs where maximum take cumsum".split()},
-    **{name: getattr(np, name) for name in "expand_dims broadcast_to arange".split()},
+    **{f.__name__: f for f in (np.tanh, np.where, np.maximum, np.take, np.cumsum, np.arange)},
+    abs=np.abs,
+    expand_dims=np.expand_dims,
+    broadcast_to=np.broadcast_to,
     concat=np.concatenate,
     pad=lambda x, amounts, value: np.pad(x, amounts, constant_values=value),
     softmax=support.softmax,

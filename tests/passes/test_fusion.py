@@ -146,7 +146,7 @@ def test_float16_overflow_widens_that_operation_and_says_so(device, randn, culpr
     else:
         x *= 15_000
     with pytest.warns(
-        UserWarning, match=r"matmul \(test_fusion.py:\d+\) overflows float16.*keep_wide"
+        UserWarning, match=r"matmul \(test_fusion.py:\d+\) does not fit in float16.*keep_wide"
     ) as seen:
         result, kernels = run(model, x, device=device, precision="float16")
     assert len(seen) == 1

@@ -174,3 +174,16 @@ def test_sizes_and_branches_that_depend_on_data_cut_the_plan(device):
     compiled, plan = engine.stats.kernels_compiled, engine.plan({"x": [2, 1, 1, 1, 1, 0]})
     assert len(plan.stages) == 3 and engine.stats.kernels_compiled == compiled
     assert sum("softmax" in kernel.ops for kernel in plan.kernels) == 1
+
+
+def test_a_traced_function_may_branch_and_loop_on_a_dynamic_size():
+    def model(x):
+        if x.shape == (1,):
+            return -x
+        if x.shape[0] > 3:
+            return x * (x.shape[0] - 4 or 100)
+        return ops.stack([x[i] * i for i in range(x.shape[0])])
+
+    engine = jitnn.compile(model, [1.0] * 6, device="cpu", shapes={"x": ["n"]})
+    results = [engine([1.0] * n).tolist() for n in (5, 1, 4, 3, 2)]
+    assert results == [[1] * 5, [-1], [100] * 4, [0, 1, 2], [0, 1]]

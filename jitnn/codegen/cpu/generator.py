@@ -63,6 +63,8 @@ def _panel(machine: Machine, columns: Size) -> int:
 
 
 class CpuGenerator:
+    row_statistics = False
+
     def __init__(self, target: CpuTarget) -> None:
         self.machine = Machine.of(target)
 
