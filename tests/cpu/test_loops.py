@@ -119,7 +119,7 @@ def test_gather_reports_a_bad_index(variant, width):
 
 
 @every_variant
-@pytest.mark.parametrize(("window", "step"), [(3, 1), (3, 2), (11, 1)])
+@pytest.mark.parametrize(("window", "step"), [(3, 1), (3, 2), (11, 1), (13, 1)])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_depthwise_convolution(variant, window, step, channels_last):
     length, channels, pad = 75, 43, window // 2
@@ -138,6 +138,23 @@ def test_depthwise_convolution(variant, window, step, channels_last):
     padded = np.pad(signal.astype(F64), [(pad, pad), (0, 0)])
     expected = sum(padded[n : n + length : step] * weights[n] for n in range(window))
     assert_close(result if channels_last else result.T, expected)
+
+
+@every_variant
+def test_max_pooling(variant):
+    def build(height, width, channels):
+        y, x, c, dy, dx = variables(y=height, x=width, c=channels, dy=3, dx=3)
+        inside = [y + dy - 1, height - y - dy, x + dx - 1, width - x - dx]
+        pixel = Tensor(0, height, width, channels)(y + dy - 1, x + dx - 1, c, when=inside)
+        most = Reduce("max", (dy, dx), select(holds(inside), pixel, -np.inf))
+        return MapKernel((y, x, c), (Tensor(1, height, width, channels).store(most, y, x, c),))
+
+    for sizes, launch in at_sizes(build, [(2, 3, 5), (5, 4, 16), (4, 23, 19)], variant):
+        x = randn(*sizes)
+        x[1, 2, 3] = np.nan
+        padded = np.pad(x, [(1, 1), (1, 1), (0, 0)], constant_values=-np.inf)
+        expected = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (0, 1)).max((3, 4))
+        np.testing.assert_array_equal(launch(x, unset(*sizes))[1], expected)
 
 
 @every_variant

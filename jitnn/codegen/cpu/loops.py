@@ -79,9 +79,11 @@ def vector_widths(frame: Frame, axis: Var, stores: Sequence[Store]) -> list[int]
     return [lanes]
 
 
-def each_point(point: Point, axes: Sequence[Var]) -> Iterator[Point]:
+def each_point(
+    point: Point, axes: Sequence[Var], values: list[Value] | None = None
+) -> Iterator[Point]:
     if not axes:
         yield point
         return
-    with point.function.loop(0, point.index(axes[0].extent)) as index:
-        yield from each_point(point.at({axes[0]: index}), axes[1:])
+    with point.function.loop(0, point.index(axes[0].extent), 1, values) as index:
+        yield from each_point(point.at({axes[0]: index}), axes[1:], values)

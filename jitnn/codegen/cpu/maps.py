@@ -21,6 +21,7 @@ from jitnn.codegen.cpu.microkernel import Matrix
 from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.rewrites import merge_axes, split_at_seams, split_off_edges
 from jitnn.codegen.cpu.staging import Span, transpose
+from jitnn.codegen.cpu.windows import as_strip
 from jitnn.ir.dtypes import BOOL
 from jitnn.ir.index import Size, Var
 from jitnn.ir.kernel import MapKernel, SerialKernel, Store
@@ -84,6 +85,8 @@ def map_kernel(frame: Frame, kernel: MapKernel) -> Size:
     for axes, stores in (nest for part in parts for nest in split_off_edges(merge_axes(part))):
         if crossing := _crossing(axes, stores, frame.machine.lanes):
             _map_in_tiles(frame, axes, stores, *crossing)
+        elif strip := as_strip(axes, stores, frame.machine.lanes):
+            strip.emit(frame)
         else:
             widths = vector_widths(frame, axes[-1], stores) if axes else []
             for point in shared_points(frame, axes, widths):

@@ -36,6 +36,7 @@ _DEPTH_BLOCK = 1024
 _LEFT_FLOATS = 48 << 10
 _SUM_FLOATS = 32 << 10
 _MAX_TILES = 32
+_UNROLLED_TAPS = 25
 
 
 def _round_up(x: int, multiple: int) -> int:
@@ -235,20 +236,33 @@ class Matmul:
         channel: Var,
     ) -> None:
         """A convolution's padding tests and addresses are worked out once for each tap."""
-        f, channels = self.f, point.index(channel.extent)
-        aligned = self.one_pass or index.exact_quotient(channel.extent, self.lanes) is not None
-        width = self.lanes
-        if self.one_pass and isinstance(channels, int) and channels <= 4 * width:
-            width = 1 << (channels - 1).bit_length()
-        grid = [point.index(tap.extent), channels]
+        f, taps, channels = self.f, point.index(tap.extent), point.index(channel.extent)
+        width, unrolled = self.lanes, 0
+        if self.one_pass and isinstance(taps, int) and isinstance(channels, int):
+            if channels <= 4 * width:
+                width = 1 << (channels - 1).bit_length()
+            # A partial vector spills into the next tap's place, which must be written after it.
+            if taps <= _UNROLLED_TAPS and (channels <= width or channels % width == 0):
+                unrolled = taps
+        aligned = self.one_pass or index.exact_quotient(channel.extent, width) is not None
+
+        def copy(at: Point, row: Value, number: Int) -> None:
+            line = to.at(row - rows.start, at.index(channel)).at(
+                0, number * channels - depths.start
+            )
+            write(line.address, at.at({tap: number}).operand(left))
+
         with f.loop(rows.start, rows.stop) as row:
-            for (number,), low, high in self.frame.runs(grid, depths.start, depths.stop):
-                if self.one_pass:
-                    low, high = 0, channels
-                line = to.at(row - rows.start, number * channels - depths.start)
-                here = point.at({rows.var: row, tap: number})
-                for at in here.sweep(channel, width, low, high, aligned=aligned):
-                    write(line.at(0, at.index(channel)).address, at.operand(left))
+            here = point.at({rows.var: row})
+            if unrolled:
+                for at in here.sweep(channel, width):
+                    for number in range(unrolled):
+                        copy(at, row, number)
+            else:
+                for (position,), *span in self.frame.runs([taps, channels], *depths[1:]):
+                    low, high = (0, channels) if self.one_pass else span
+                    for at in here.sweep(channel, width, low, high, aligned=aligned):
+                        copy(at, row, position)
 
     def _epilogue(self, point: Point, rows: Span, columns: Span, sums: Matrix) -> None:
         width = min(self.width, 2 * self.lanes)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from jitnn.codegen.cpu.analysis import points, scattered
 from jitnn.codegen.cpu.arithmetic import apply
 from jitnn.codegen.cpu.builder import Int, Value, ceil_div, fma, innermost, least, most, select
-from jitnn.ir.dtypes import F32, FLOATS, DType
+from jitnn.ir.dtypes import F32, DType
 from jitnn.ir.index import Var
 from jitnn.ir.kernel import Store
-from jitnn.ir.scalar import Call, Reduce
+from jitnn.ir.scalar import Call, Reduce, Scalar
 from jitnn.ir.terms import walk
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 CHAINS = 4
 """Independent vectors that it takes to hide the latency of an addition."""
-_FLOAT32_STEPS = 128
+FLOAT32_STEPS = 128
 """Longer float32 sums are cut into pieces, which are added in float64."""
 _UNROLLED_STEPS = 9
 
@@ -30,6 +30,13 @@ def across(function: str, dtype: DType, x: Value, lanes: int = 1) -> Value:
         half = x.lanes // 2
         x = apply(function, dtype, x.part(0, half), x.part(half, half))
     return x
+
+
+def combine(point: Point, function: str, total: Value, body: Scalar) -> Value:
+    """One step of a reduction."""
+    if isinstance(body, Call) and (function, body.function) == ("add", "mul") and total.is_float:
+        return fma(point.value(body.operands[0]), point.value(body.operands[1]), total)
+    return apply(function, body.dtype, total, point.value(body))
 
 
 def reduce(point: Point, term: Reduce, stores: Sequence[Store] = ()) -> Value:
@@ -87,7 +94,7 @@ class _Reduction:
         count = points(axes)
         if isinstance(count, int) and self.vector_axis in axes:
             count = -(-count // self.width)
-        return count if isinstance(count, int) and count <= _FLOAT32_STEPS else None
+        return count if isinstance(count, int) and count <= FLOAT32_STEPS else None
 
     def _accurately(
         self, point: Point, axes: Sequence[Var], first: Int = 0, stop: Int | None = None
@@ -97,7 +104,7 @@ class _Reduction:
         if (self.term.function, self.term.dtype) != ("add", F32) or self._steps(axes):
             return self._plainly(point, axes, first, stop)
         rest = self._steps(axes[1:])
-        piece = _FLOAT32_STEPS // rest if rest else 1
+        piece = FLOAT32_STEPS // rest if rest else 1
         piece *= self.width * CHAINS if axis is self.vector_axis else 1
         total = [f.constant(0, "double", self.width)]
         with f.loop(first, stop, piece, total) as start:
@@ -152,12 +159,7 @@ class _Reduction:
                 step(point.at({axis: position}))
 
     def _add(self, point: Point, total: Value) -> Value:
-        term, body = self.term, self.term.body
-        product = isinstance(body, Call) and body.function == "mul" and body.dtype in FLOATS
-        if term.function == "add" and product and isinstance(body, Call):
-            result = fma(point.value(body.operands[0]), point.value(body.operands[1]), total)
-        else:
-            result = apply(term.function, term.dtype, total, point.value(body))
+        result = combine(point, self.term.function, total, self.term.body)
         point.store(self.stores)
         if self.vector_axis is None or point.mask is None:
             return result

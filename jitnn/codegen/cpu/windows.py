@@ -1,0 +1,90 @@
+"""Depthwise convolution and pooling, several neighbouring pixels at a time.
+
+One pixel needs two loads for each multiplication. Neighbours share their weights and most of their
+inputs, which then stay in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jitnn.codegen.cpu.analysis import accesses, points, scattered
+from jitnn.codegen.cpu.builder import ceil_div, least
+from jitnn.codegen.cpu.frame import Frame
+from jitnn.codegen.cpu.loops import each_point
+from jitnn.codegen.cpu.point import Point
+from jitnn.codegen.cpu.reduction import FLOAT32_STEPS, combine
+from jitnn.ir import sizes
+from jitnn.ir.index import Var
+from jitnn.ir.kernel import Store
+from jitnn.ir.scalar import Hole, Reduce, Scalar
+from jitnn.ir.terms import substitute, walk
+
+_PIXELS = (7, 6, 5, 4)
+_WIDEST_WINDOW = 11
+
+
+@dataclass
+class Strip:
+    """Consecutive points of a map's last axis but one, from `start` on."""
+
+    axes: Sequence[Var]
+    start: Var
+    window: Reduce
+    steps: list[list[Scalar]]
+    """For each pixel, the reduction's body at each step along its last axis."""
+    results: list[Hole]
+    stores: list[tuple[Store, ...]]
+
+    def emit(self, frame: Frame) -> None:
+        *outer, pixel, channel = self.axes
+        f, origin, count = frame.function, Point(frame), len(self.steps)
+        extent = origin.index(pixel.extent)
+        grid = [*[origin.index(axis.extent) for axis in outer], ceil_div(extent, count)]
+        for place, first, last in frame.share(grid):
+            with f.loop(first, last) as strip:
+                # The last strip overlaps the one before, and stores the same values again.
+                bindings = {self.start: least(strip * count, extent - count)}
+                point = origin.at(bindings | dict(zip(outer, place, strict=True)))
+                for at in point.sweep(channel, frame.machine.lanes):
+                    self._vector(at)
+
+    def _vector(self, point: Point) -> None:
+        identity = point.value(self.window.identity).spread(point.frame.machine.lanes)
+        totals = [identity] * len(self.steps)
+        for line in each_point(point, self.window.axes[:-1], totals):
+            for n, bodies in enumerate(self.steps):
+                for body in bodies:
+                    totals[n] = combine(line, self.window.function, totals[n], body)
+        point = point.given(dict(zip(self.results, totals, strict=True)))
+        for stores in self.stores:
+            point.store(stores)
+
+
+def as_strip(axes: Sequence[Var], stores: tuple[Store, ...], lanes: int) -> Strip | None:
+    windows = [term for term in walk(stores) if isinstance(term, Reduce)]
+    if len(windows) != 1 or len(axes) < 2:
+        return None
+    (window,), (*_, pixel, channel) = windows, axes
+    taps, across = points(window.axes), window.axes[-1]
+    if not isinstance(taps, int) or taps > FLOAT32_STEPS or scattered(stores, channel, lanes):
+        return None
+    if not isinstance(across.extent, int) or across.extent > _WIDEST_WINDOW:
+        return None
+    if not {pixel, channel} <= window.free or not sizes.at_most(_PIXELS[-1], pixel.extent):
+        return None
+    count = _PIXELS[-1]
+    if isinstance(extent := pixel.extent, int):
+        count = min((n for n in _PIXELS if n <= extent), key=lambda n: -(-extent // n) * (n + 1))
+    start = Var("strip", pixel.extent - (count - 1))
+    steps = [
+        [substitute(window.body, {pixel: start + n, across: k}) for k in range(across.extent)]
+        for n in range(count)
+    ]
+    shared = len(accesses(map(tuple, steps)))
+    if 4 * shared > 3 * count * across.extent * len(accesses([window.body])):
+        return None
+    results = [Hole(f"pixel{n}", window.dtype) for n in range(count)]
+    each = [substitute(stores, {window: hole, pixel: start + n}) for n, hole in enumerate(results)]
+    return Strip(axes, start, window, steps, results, each)
