@@ -70,6 +70,7 @@ from jitnn.ops.elementwise import (
     where,
 )
 from jitnn.ops.indexing import cumprod, cumsum, getitem, put_along_axis, take, take_along_axis
+from jitnn.ops.padding import pad_from_edges, repeat
 from jitnn.ops.products import linear, matmul
 from jitnn.ops.reductions import (
     all,
@@ -88,7 +89,11 @@ from jitnn.ops.reductions import (
     softmax,
     sum,
 )
+from jitnn.ops.sampling import grid_sample
+from jitnn.ops.sorting import argsort, flatnonzero, nonzero, sort, top_k
+from jitnn.ops.summation import einsum
 from jitnn.ops.tensor import Tensor
+from jitnn.ops.transposed import conv_transpose
 from jitnn.ops.views import (
     broadcast_to,
     concat,
@@ -116,6 +121,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "atan",
@@ -136,16 +142,19 @@ __all__ = [
     "concat",
     "constant",
     "conv",
+    "conv_transpose",
     "cos",
     "cosh",
     "cumprod",
     "cumsum",
     "divide",
+    "einsum",
     "equal",
     "erf",
     "exp",
     "expand_dims",
     "expm1",
+    "flatnonzero",
     "floor",
     "floor_divide",
     "fmod",
@@ -154,6 +163,7 @@ __all__ = [
     "getitem",
     "greater",
     "greater_equal",
+    "grid_sample",
     "isinf",
     "isnan",
     "layer_norm",
@@ -177,14 +187,17 @@ __all__ = [
     "moveaxis",
     "multiply",
     "negative",
+    "nonzero",
     "not_equal",
     "ones",
     "pad",
+    "pad_from_edges",
     "power",
     "prod",
     "put_along_axis",
     "reciprocal",
     "relu",
+    "repeat",
     "reshape",
     "right_shift",
     "rms_norm",
@@ -198,6 +211,7 @@ __all__ = [
     "slice",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -210,6 +224,7 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "top_k",
     "transpose",
     "true_divide",
     "trunc",

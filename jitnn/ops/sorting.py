@@ -22,6 +22,8 @@ from jitnn.ops.tensor import Tensor, TensorLike
 
 RANKED_RUN = 64
 """Runs this long are sorted by comparing all pairs, and then merged."""
+MAX_PICKS = 16
+"""Up to this many extremes are found by one pass over the row for each."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,21 @@ def _ranked_order(keys: Tensor) -> Tensor:
     return ew.where(ranks[..., None, :] == places[:, None], places, 0).sum(-1).astype(I64)
 
 
+def _picked_in_turn(keys: Tensor, count: int) -> Tensor:
+    """Each int32 key carries its position in the lower half of an int64, so no two are equal."""
+    tagged = keys.astype(I64) * (1 << 32) + arange(keys.shape[-1])
+    picks = [tagged.min(-1, True)]
+    while len(picks) < count:
+        picks.append(ew.where(tagged > picks[-1], tagged, value_range(I64)[1]).min(-1, True))
+    return views.concat([pick & 0xFFFFFFFF for pick in picks], -1)
+
+
 def _first_in_order(keys: Tensor, count: Size) -> Tensor:
     """The positions of the `count` least keys of each row of a matrix. Ties keep their order."""
     rows, length = keys.shape
+    few = isinstance(count, int) and 0 < count <= MAX_PICKS
+    if few and keys.dtype == I32 and sizes.at_most(length, 1 << 32):
+        return _picked_in_turn(keys, sizes.fixed(count))
     if sizes.at_most(length, RANKED_RUN):
         return _ranked_order(keys)[:, :count]
     runs = 2
@@ -108,8 +122,7 @@ def top_k(x: TensorLike, k: Size, axis: int = -1, *, largest: bool = True) -> tu
             f"k must be from 0 to the length of axis {axis} of {x!r}, not {sizes.describe(k)}"
         )
     rows = (~keys if largest else keys).reshape(product(batch), length)
-    order = reductions.argmin(rows, -1, True) if k == 1 else _first_in_order(rows, k)
-    indices = views.moveaxis(order.reshape(*batch, k), -1, axis)
+    indices = views.moveaxis(_first_in_order(rows, k).reshape(*batch, k), -1, axis)
     return take_along_axis(x, indices, axis), indices
 
 

@@ -8,7 +8,6 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F64, FLOATS, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ops import Tensor
-from jitnn.ops.einsum import einsum as einstein_sum
 
 
 @operator("MatMul")
@@ -43,7 +42,7 @@ def gemm(
 
 @operator("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    return einstein_sum(equation, *operands)
+    return ops.einsum(equation, *operands)
 
 
 @operator("Det")

@@ -14,8 +14,8 @@ from jitnn.frontends.torch.values import Operand, converted
 from jitnn.ir.dtypes import I64, compute_type
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
-from jitnn.ops.einsum import einsum
 from jitnn.ops.sampling import grid_sample
+from jitnn.ops.summation import einsum
 from jitnn.ops.transposed import conv_transpose
 from jitnn.ops.views import Reshape
 
