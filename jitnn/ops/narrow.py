@@ -22,7 +22,8 @@ def _codes(dtype: DType) -> list[float]:
 
 
 def _code(value: float, dtype: DType) -> int:
-    return int(np.array(value, F32).astype(dtype).view(U8))
+    with np.errstate(all="ignore"):
+        return int(np.array(value, F32).astype(dtype).view(U8))
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
@@ -56,14 +57,15 @@ def decode(bits: Tensor, dtype: DType) -> Tensor:
 def encode(x: Tensor, dtype: DType, saturate: bool = True, rounding: str = "up") -> Tensor:
     """The bits of x as `dtype`. Floats round to nearest even.
 
-    Among integers, values wrap; a float that an integer type cannot hold gives 0, as in ml_dtypes.
+    Among integers, values wrap. A float that an integer type cannot hold has no standard result,
+    so it wraps or gives 0, whichever it does in ml_dtypes.
 
     With `saturate`, a float beyond the range becomes the largest one, not infinity or NaN. A type
     with no fraction rounds "up", "down" or to "nearest", as `rounding` says.
     """
     if "float" not in dtype.name:
         limits, whole = ml_dtypes.iinfo(dtype), x.astype(I64)
-        if x.dtype in FLOATS:
+        if x.dtype in FLOATS and _code(limits.max + 2, dtype) == 0:
             whole = ew.where((whole >= limits.min) & (whole <= limits.max), whole, 0)
         return (whole & ((1 << int(limits.bits)) - 1)).astype(U8)
     info = ml_dtypes.finfo(dtype)

@@ -16,8 +16,9 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
 from jitnn import JitnnError, backend
+from jitnn.frontends.onnx.graph import MAX_NODES
 from jitnn.frontends.onnx.operators.control import MAX_TRIPS
-from jitnn.frontends.onnx.parser import MAX_NESTING, MAX_NODES, OLDEST_OPSET, function_opset
+from jitnn.frontends.onnx.parser import MAX_NESTING, OLDEST_OPSET, function_opset
 from jitnn.frontends.onnx.registry import MICROSOFT, OPERATORS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -33,7 +34,7 @@ KNOWN_FAILURES = {
     ),
     "dft_inverse(_opset19)?$": "They expect a rounding error of 1.9e-7 where the result is 0.",
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "It counts taps that `ceil_mode` puts beyond the padding. ONNX Runtime does not either."
+        "It counts taps that `ceil_mode` puts beyond the padding. ONNX Runtime agrees with jitnn."
     ),
 }
 

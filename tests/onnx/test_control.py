@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import jitnn
+from jitnn.frontends.onnx import interpreter
 from jitnn.frontends.onnx.operators import control
 from tests.onnx.models import check, parsed
 
@@ -26,7 +27,8 @@ def test_each_branch_sees_outer_values(device, randn):
 WHILE = """g (float[n] x, int64 most) => (float[m] grown, float[t] peaks) {
     peak = ReduceMax<keepdims=0>(x)
     go = Less(peak, limit)
-    grown, peaks = Loop(most, go, x) <body = b (int64 i, bool c, float[k] v) => (bool d, float[j] w, float p) {
+    grown, peaks = Loop(most, go, x) <body =
+    b (int64 i, bool c, float[k] v) => (bool d, float[j] w, float p) {
         twice = Add(v, v)
         w = Concat<axis=0>(twice, x)
         p = ReduceMax<keepdims=0>(w)
@@ -46,20 +48,37 @@ def test_a_loop_runs_as_long_as_its_data_says(device):
 def test_an_endless_loop_is_refused(monkeypatch):
     monkeypatch.setattr(control, "MAX_TRIPS", 5)
     engine = jitnn.compile(parsed(WHILE, limit=20 * ONE), device="cpu")
-    with pytest.raises(jitnn.UnsupportedError, match="Loop for 'grown': .* at most 5 times"):
+    with pytest.raises(jitnn.UnsupportedError, match=r"Loop for 'grown': .* at most 5 times"):
         engine(np.float32([0]), 1 << 62)
     assert engine(np.float32([7]), 9)[1].tolist() == [14, 28]
+
+
+def test_nested_loops_share_one_limit(monkeypatch):
+    monkeypatch.setattr(interpreter, "MAX_NODES", 50)
+    model = parsed(
+        """g (float x) => (float y) {
+            y = Loop(nine, , x) <body = a (int64 i, bool c, float u) => (bool c, float v) {
+                v = Loop(nine, , u) <body = b (int64 j, bool d, float w) => (bool d, float w) {}>
+            }>
+        }""",
+        nine=np.array(9),
+    )
+    with pytest.raises(jitnn.UnsupportedError, match="at most 50 nodes"):
+        jitnn.compile(model, device="cpu")
 
 
 def test_scan_follows_its_axes_and_directions(randn):
     model = parsed(
         """g (float[2] start, float[2, n] x) => (float[2] end, float[2, n] y) {
-            end, y = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[-1], scan_input_directions=[1],
-                scan_output_axes=[1], scan_output_directions=[1],
-                body = b (float[2] s, float[2] v) => (float[2] t, float[2] u) { t = Sub(v, s)  u = Mul(t, start) }>
+            end, y = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[-1],
+                scan_input_directions=[1], scan_output_axes=[1], scan_output_directions=[1],
+                body = b (float[2] s, float[2] v) => (float[2] t, float[2] u) {
+                    t = Sub(v, s)
+                    u = Mul(t, start)
+                }>
         }"""
     )
-    check(model, *[{"start": randn(2), "x": randn(2, n)} for n in (4, 1)])
+    check(model, *[{"start": randn(2), "x": randn(2, n)} for n in (4, 1, 11)])
 
 
 def test_sequences_pass_through_loops(randn):
@@ -68,12 +87,14 @@ def test_sequences_pass_through_loops(randn):
             pieces = SplitToSequence(x, two)
             count = SequenceLength(pieces)
             none = SequenceEmpty()
-            reversed = Loop(count, , none) <body = b (int64 i, bool c, seq(float) s) => (bool d, seq(float) t) {
+            reversed = Loop(count, , none) <body =
+            b (int64 i, bool c, seq(float) s) => (bool d, seq(float) t) {
                 d = Identity(c)
                 piece = SequenceAt(pieces, i)
                 t = SequenceInsert(s, piece, zero)
             }>
-            mapped = SequenceMap(reversed) <body = m (float[k, 2] p) => (float[k, 2] q) { q = Softmax<axis=0>(p) }>
+            mapped = SequenceMap(reversed) <body =
+                m (float[k, 2] p) => (float[k, 2] q) { q = Softmax<axis=0>(p) }>
             rest = SequenceErase(mapped)
             y = ConcatFromSequence<axis=0>(rest)
         }""",

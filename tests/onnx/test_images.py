@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.onnx.models import Fixed, check_node, floats, ints
+from tests.onnx.models import Fixed, check, check_node, floats, ints, parsed
 
 TRANSFORMS = [
     "half_pixel",
@@ -34,6 +34,13 @@ def test_resize_picks_the_nearest(randn, transform, rounding, target):
 @pytest.mark.parametrize("scales", [(1, 1, 2, 2.5), (1, 1, 0.7, 0.5)])
 def test_resize_of_opset_10(randn, mode, scales):
     check_node("Resize", [randn(1, 2, 10, 7), floats(*scales)], version=10, mode=mode)
+
+
+@pytest.mark.parametrize("scale", [1 / 3, 0.7, 0.9, 1 / 300, 1.1])
+def test_scaled_sizes_round_as_float32_does(scale):
+    text = "g (float[n] x) => (int64[1] y) { resized = Resize(x, , scales)  y = Shape(resized) }"
+    feeds = [{"x": np.zeros(n, "f4")} for n in (300, 310, 599, 600, 2100, 2101)]
+    check(parsed(text, scales=np.float32([scale])), *feeds)
 
 
 def test_upsample_of_opset_7(device, randn):

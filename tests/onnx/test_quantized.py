@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.onnx.models import Fixed, check_node
+import jitnn
+from tests.onnx.models import Fixed, assert_same, check_node, node_model, oracle
 
 
 @pytest.fixture
@@ -73,11 +74,45 @@ def test_operators_between_quantizers(codes, kind, operands, attributes):
     check_node(f"com.microsoft.{kind}", model_inputs, ["u1"], steps=1, **attributes)
 
 
-def test_quantized_concat_and_gemm(codes, randn):
+def test_operators_on_two_quantized_matrices(codes, randn):
     a, b = ([codes("u1", 6, 8), scale(s), Fixed(z, "u1")] for s, z in [(0.01, 110), (0.03, 140)])
     check_node("com.microsoft.QLinearConcat", [*a[1:], *a, *b], ["u1"], axis=1, steps=1)
+    check_node("com.microsoft.QLinearWhere", [randn(6, 8) > 0, *a, *b, *a[1:]], ["u1"], steps=1)
     check_node("com.microsoft.QGemm", [*a, *b, np.arange(6, dtype="i4") * 500], transB=1, alpha=0.5)
     check_node("com.microsoft.DynamicQuantizeMatMul", [randn(2, 3, 6), *b, randn(8)])
+
+
+def test_quantized_attention(codes, randn):
+    inputs = [
+        codes("u1", 2, 3, 6),
+        Fixed(codes("u1", 6, 24)),
+        Fixed(randn(24)),
+        scale(0.01),
+        scale(0.01),
+    ]
+    inputs += [np.int32([3, 2]), Fixed(110, "u1"), Fixed(140, "u1")]
+    check_node("com.microsoft.QAttention", inputs, num_heads=2)
+
+
+def test_quantized_embedding_norm(codes):
+    tables = [Fixed(codes("u1", *shape)) for shape in [(6, 8), (5, 8), (2, 8), (8,), (8,)]]
+    words, flags = np.int32([[3, 1, 4], [1, 5, 0]]), np.int32([[1, 1, 1], [1, 1, 0]])
+    parameters = [scale(n / 50) for n in range(1, 6)] + [Fixed(99 + n, "u1") for n in range(5)]
+    inputs = [words, flags, *tables, flags, *parameters]
+    check_node("com.microsoft.QEmbedLayerNormalization", inputs, ["f4", "i4"])
+
+
+def test_quantized_lstm_is_the_lstm_of_its_widened_weights(codes, randn):
+    x, w, r, steps = (
+        randn(3, 2, 5),
+        codes("i1", 1, 5, 16),
+        codes("i1", 1, 4, 16),
+        abs(randn(1, 16)) / 99,
+    )
+    inputs = [x, Fixed(w), Fixed(r), *[None] * 5, *[Fixed(steps), Fixed([[0] * 16], "i1")] * 2]
+    model, feed = node_model("com.microsoft.DynamicQuantizeLSTM", inputs, hidden_size=4)
+    plain, _ = node_model("LSTM", [x, *(Fixed((q * steps).mT) for q in (w, r))], hidden_size=4)
+    assert_same(jitnn.compile(model, device="cpu")(x), oracle(plain).run(None, feed)[0])
 
 
 @pytest.mark.parametrize("bits", [4, 8])

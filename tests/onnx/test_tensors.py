@@ -29,12 +29,12 @@ def test_sort_puts_nan_last_at_dynamic_lengths(device, randn):
 
 def test_data_dependent_sizes_change_from_call_to_call(device):
     model = parsed(
-        """g (float[n, 3] x) => (int64[2, a] where, float[b] kept, float[c, 3] rows, int64[n] inverse) {
-            where = NonZero(x)
+        """g (float[n, 3] x) => (int64[2, a] at, float[b] kept, float[c, 3] rows, int64[n] group) {
+            at = NonZero(x)
             positive = Cast<to=9>(x)
             flat = Reshape(positive, all)
             kept = Compress(x, flat)
-            rows, first, inverse = Unique<axis=0, sorted=0>(x)
+            rows, first, group = Unique<axis=0, sorted=0>(x)
         }""",
         all=np.array([-1]),
     )
@@ -101,6 +101,21 @@ def test_recurrent_layers_stop_at_each_length(randn, kind, gates, attributes, di
     check_node(kind, inputs, outputs, hidden_size=size, direction=direction, **attributes)
 
 
+def test_recurrent_steps_share_kernels_and_near_lengths_share_a_plan(device, randn):
+    model = parsed(
+        """g (float[t, 2, 3] x) => (float[t, 2, 2, 4] y, float[2, 2, 4] h) {
+            y, h = LSTM<hidden_size=4, direction="bidirectional">(x, w, r)
+        }""",
+        w=randn(2, 16, 3),
+        r=randn(2, 16, 4) / 2,
+    )
+    feeds = [{"x": randn(length, 2, 3)} for length in (33, 40)]
+    engine = check(model, *feeds, device=device)
+    assert engine.plan(feeds[0]).stages == engine.plan(feeds[1]).stages
+    sources = [kernel.source for kernel in engine.plan(feeds[0]).kernels]
+    assert len(set(sources)) < len(sources) / 4
+
+
 @pytest.mark.parametrize(
     ("kind", "opset", "attributes"),
     [
@@ -157,5 +172,6 @@ def test_random_numbers_have_their_distributions(device):
     moments = [a.mean(), a.var(), b.mean(), b.std(), np.corrcoef(b, c)[0, 1]]
     np.testing.assert_allclose(moments, [3, 1 / 3, 1, 3, 0], atol=0.05)
     np.testing.assert_allclose(np.bincount(d[0]) / d.size, [0.1, 0.2, 0.7], atol=0.01)
+    assert (engine(logits)[0] != a).any()
     first, again, other = (engine(logits, **{"jitnn.seed": seed})[0] for seed in (5, 5, 6))
     assert (first == again).all() and (first != other).any()

@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx
 
-from jitnn.frontends.onnx.graph import Body, Node
+from jitnn.frontends.onnx.graph import MAX_NODES, Body, Node
 from jitnn.frontends.onnx.registry import Operator, Takes
 from jitnn.frontends.onnx.types import AnyTensor, Narrow, Traced, stored, tagged, tensors_in
-from jitnn.ir.errors import ModelError, ShapeError
+from jitnn.ir.errors import ModelError, ShapeError, UnsupportedError
 from jitnn.ops import Tensor
 from jitnn.ops.builder import source_operation
 
@@ -25,6 +25,7 @@ class Interpreter:
         self._frames: list[tuple[Body, dict[str, Traced]]] = []
         self._held: list[Any] = []
         self._nodes: list[Node] = []
+        self._traced = 0
 
     def live_values(self) -> list[Tensor]:
         values = [value for _, frame in self._frames for value in frame.values()]
@@ -56,6 +57,9 @@ class Interpreter:
         return self.run(body, dict(zip(body.inputs, arguments, strict=True)))
 
     def run(self, body: Body, inputs: Mapping[str, Traced]) -> list[Traced]:
+        self._traced += len(body.nodes) + 1
+        if self._traced > MAX_NODES:
+            raise UnsupportedError(f"a model's loops may unroll to at most {MAX_NODES:,} nodes")
         values = dict(inputs)
         self._frames.append((body, values))
         try:

@@ -85,8 +85,11 @@ def _without_weights(proto: onnx.ModelProto) -> onnx.ModelProto:
     def fields(message: Any, *left_out: str) -> dict[str, Any]:
         return {f.name: value for f, value in message.ListFields() if f.name not in left_out}
 
-    graph = onnx.GraphProto(**fields(proto.graph, "initializer", "sparse_initializer"))
-    return onnx.ModelProto(**fields(proto, "graph", "training_info"), graph=graph)
+    try:
+        graph = onnx.GraphProto(**fields(proto.graph, "initializer", "sparse_initializer"))
+        return onnx.ModelProto(**fields(proto, "graph", "training_info"), graph=graph)
+    except UnicodeDecodeError as error:
+        raise ModelError(f"the model is damaged, since its text is not UTF-8: {error}") from None
 
 
 def _check_names(body: Body) -> None:

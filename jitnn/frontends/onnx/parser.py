@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import onnx
 from onnx import AttributeProto, defs
 
-from jitnn.frontends.onnx.graph import Body, Node, ordered_body
+from jitnn.frontends.onnx.graph import MAX_NODES, Body, Node, ordered_body
 from jitnn.frontends.onnx.reader import WeightReader
 from jitnn.frontends.onnx.registry import OPERATORS, Operator
 from jitnn.frontends.onnx.types import Weight, element_type
@@ -21,8 +21,6 @@ from jitnn.ir.errors import ModelError, UnsupportedError
 
 OLDEST_OPSET = 7
 MAX_NESTING = 32
-MAX_NODES = 1_000_000
-"""With functions expanded, since a small file can nest them into any number."""
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 
 
@@ -65,7 +63,7 @@ def schema_of(domain: str, kind: str, opset: int) -> Schema | None:
     defaults = {name: attribute.default_value for name, attribute in attributes}
     return Schema(
         source,
-        {name: attribute.type.value for name, attribute in attributes},
+        {name: int(cast(int, attribute.type)) for name, attribute in attributes},
         [name for name, attribute in attributes if attribute.required],
         {name: default for name, default in defaults.items() if default.type},
     )
@@ -300,12 +298,16 @@ def _check_schema(node: Node, given: Mapping[str, AttributeProto], schema: Schem
 
 
 def _check_signature(node: Node, signature: inspect.Signature) -> None:
+    parameters = signature.parameters.values()
+    most = sum(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters)
+    if len(node.inputs) > most and not any(p.kind == p.VAR_POSITIONAL for p in parameters):
+        raise UnsupportedError(f"{node.kind} with more than {most} inputs")
     interpreter = {"interpreter": None} if "interpreter" in signature.parameters else {}
     try:
         signature.bind(*node.inputs, **node.attributes, **interpreter)
     except TypeError as error:
         raise ModelError(f"its inputs or attributes do not fit: {error}") from None
-    for name, parameter in zip(node.inputs, signature.parameters.values(), strict=False):
+    for name, parameter in zip(node.inputs, parameters, strict=False):
         optional = parameter.default is not parameter.empty or "None" in parameter.annotation
         if parameter.kind == parameter.VAR_POSITIONAL:
             break

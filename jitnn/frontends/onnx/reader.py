@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from jitnn.frontends.onnx.types import bit_width, element_type
@@ -97,16 +97,17 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
     try:
         if path.exists() and not path.is_file():
             raise ModelError(f"{name} is {'a folder, ' if path.is_dir() else ''}not a model file")
-        data = path.read_bytes()
+        # NumPy allocates huge pages, which makes this faster than reading into bytes.
+        data = memoryview(np.fromfile(path, U8).data).toreadonly()
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if not data:
         raise ModelError(f"{name} is empty")
     for signature, kind in _OTHER_FORMATS.items():
-        if data.startswith(signature):
+        if data[: len(signature)] == signature:
             raise ModelError(f"{name} is not an ONNX model, but {kind}")
     try:
-        return _parse(memoryview(data))
+        return _parse(data)
     except DecodeError as error:
         raise ModelError(f"{name} is not an ONNX model, or is damaged: {error}") from None
 

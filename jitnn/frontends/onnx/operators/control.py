@@ -17,16 +17,21 @@ from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
 from jitnn.ops.rules import axis_of
+from jitnn.ops.unrolling import row_at, stack_rows
 
 MAX_TRIPS = 10_000
 
 
-def trip_count(count: Size) -> int:
-    """The number of times to unroll, to which the plan is then tied."""
+def check_trips(count: Size) -> None:
     if sizes.less(MAX_TRIPS, count):
         raise UnsupportedError(
             f"a loop may run at most {MAX_TRIPS:,} times, not {sizes.describe(count)}"
         )
+
+
+def trip_count(count: Size) -> int:
+    """The number of times to unroll, to which the plan is then tied."""
+    check_trips(count)
     return sizes.fixed(count)
 
 
@@ -42,7 +47,7 @@ def branch(
 def _stacked(rows: Sequence[Sequence[Any]], column: int, declared: onnx.TypeProto) -> Tensor:
     """One output of every trip. With no trips, only the declared type says what it would be."""
     if rows:
-        return ops.stack([row[column] for row in rows])
+        return stack_rows([row[column] for row in rows])
     tensor = declared.tensor_type
     shape = [max(dim.dim_value, 0) for dim in tensor.shape.dim]
     return ops.zeros([0, *shape], element_type(tensor.elem_type))
@@ -65,7 +70,7 @@ def loop(
             with interpreter.own_work():
                 if not one_number(state[0]):
                     break
-                trip_count(len(rows) + 1)
+                check_trips(len(rows) + 1)
             results = interpreter.call(body, [ops.constant(len(rows)), *state])
             rows.append(results[len(state) :])
             # A counted loop with no condition of its own ignores its body's.
@@ -104,7 +109,7 @@ def _scan(
         trips = trip_count(scanned[0].shape[0])
         if any(not sizes.equal(x.shape[0], trips) for x in scanned):
             raise ShapeError(f"the scanned inputs must have one length, unlike {scanned}")
-        slices = [[x[trip] for x in scanned] for trip in range(trips)]
+        slices = [[row_at(x, trip) for x in scanned] for trip in range(trips)]
     rows: list[list[Traced]] = []
     with interpreter.holding([state, rows]):
         for arguments in slices:

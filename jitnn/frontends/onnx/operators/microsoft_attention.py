@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jitnn import ops
@@ -17,6 +18,7 @@ from jitnn.frontends.onnx.operators.attention import (
     split_heads,
 )
 from jitnn.frontends.onnx.operators.microsoft_fused import biased, microsoft
+from jitnn.frontends.onnx.operators.microsoft_quantized import matmul_integer_to_float
 from jitnn.frontends.onnx.types import one_size
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import I64, compute_type
@@ -58,13 +60,44 @@ def _padded_attention(
     return merge_heads(attend(q, k, v, mask, scale or None))
 
 
-@microsoft(
-    "Attention",
-    forwards=_padded_attention,
+def _projected_attention(
+    projected: Tensor,
+    padding: Tensor | None,
+    past: Tensor | None,
+    bias: Tensor | None,
+    *,
+    mask_filter_value: float = _HIDDEN_SCORE,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Tensor, ...]:
+    q, k, v = (split_heads(x, num_heads) for x in ops.split(projected, qkv_hidden_sizes or 3, -1))
+    if past is not None:
+        k, v = appended(past[0], k), appended(past[1], v)
+    result = _padded_attention(
+        q,
+        k,
+        v,
+        padding,
+        bias,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    return (result, ops.stack([k, v])) if k.shape == v.shape else (result,)
+
+
+_with_projection = partial(
+    microsoft,
+    forwards=_projected_attention,
     ignores=["rotary_embedding_dim"],
     do_rotary=[0],
     past_present_share_buffer=[0],
 )
+
+
+@_with_projection("Attention")
 def attention(
     x: Tensor,
     weights: Tensor,
@@ -72,17 +105,30 @@ def attention(
     padding: Tensor | None = None,
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
-    *,
-    num_heads: int,
-    qkv_hidden_sizes: Sequence[int] = (),
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    parts = ops.split(biased(x @ weights, bias), qkv_hidden_sizes or 3, -1)
-    q, k, v = (split_heads(part, num_heads) for part in parts)
-    if past is not None:
-        k, v = appended(past[0], k), appended(past[1], v)
-    result = _padded_attention(q, k, v, padding, attention_bias, **attributes)
-    return (result, ops.stack([k, v])) if k.shape == v.shape else (result,)
+    return _projected_attention(
+        biased(x @ weights, bias), padding, past, attention_bias, **attributes
+    )
+
+
+@_with_projection("QAttention")
+def quantized_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    padding: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    projected = matmul_integer_to_float(
+        x, weights, x_scale, weight_scale, x_zero, weight_zero, bias
+    )
+    return _projected_attention(projected, padding, past, None, **attributes)
 
 
 @microsoft("MultiHeadAttention", forwards=_padded_attention)

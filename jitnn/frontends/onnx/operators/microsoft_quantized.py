@@ -9,7 +9,11 @@ from jitnn import ops
 from jitnn.frontends.onnx.geometry import AUTO_PAD
 from jitnn.frontends.onnx.operators import arithmetic, pooling, quantization, reductions
 from jitnn.frontends.onnx.operators.casts import decoded
-from jitnn.frontends.onnx.operators.microsoft_fused import biased, microsoft
+from jitnn.frontends.onnx.operators.microsoft_fused import (
+    biased,
+    embed_layer_normalization,
+    microsoft,
+)
 from jitnn.frontends.onnx.operators.quantization import dequantize_linear, matmul_integer, per_row
 from jitnn.frontends.onnx.registry import Takes
 from jitnn.frontends.onnx.types import AnyTensor, Narrow, scalar
@@ -76,6 +80,23 @@ _binary("QLinearMul", ops.multiply)
 def qlinear_concat(scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
     parts = list(map(dequantize_linear, triples[::3], triples[1::3], triples[2::3]))
     return _requantized(ops.concat(parts, axis), scale, zero, zero.dtype)
+
+
+@microsoft("QLinearWhere")
+def qlinear_where(condition: Tensor, *operands: Tensor) -> Tensor:
+    if_true, if_false = dequantize_linear(*operands[:3]), dequantize_linear(*operands[3:6])
+    scale, zero = operands[6:]
+    return _requantized(ops.where(condition, if_true, if_false), scale, zero, zero.dtype)
+
+
+@microsoft("QEmbedLayerNormalization", forwards=embed_layer_normalization)
+def quantized_embedding_norm(
+    words: Tensor, segments: Tensor | None, *rest: Any, **attributes: Any
+) -> tuple[Tensor, ...]:
+    """Five quantised tables are followed by the mask, their scales and their zero points."""
+    parts = zip(rest[:5], rest[6:11], rest[11:], strict=True)
+    tables: list[Any] = [None if part[0] is None else dequantize_linear(*part) for part in parts]
+    return embed_layer_normalization(words, segments, *tables, *rest[5:6], **attributes)
 
 
 @microsoft("QGemm")

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 from jitnn import ops
 from jitnn.frontends.onnx.operators import arithmetic
-from jitnn.frontends.onnx.operators.control import trip_count
-from jitnn.frontends.onnx.registry import operator
+from jitnn.frontends.onnx.operators.control import check_trips
+from jitnn.frontends.onnx.registry import MICROSOFT, operator
+from jitnn.ir.dtypes import BOOL, I64
 from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ops import Tensor
+from jitnn.ops.quantized import dequantize
+from jitnn.ops.unrolling import rounded_trips, row_at, stack_rows
 
 Activation = Callable[[Tensor], Tensor]
 DIRECTIONS = ("forward", "reverse", "bidirectional")
@@ -83,7 +86,7 @@ def _unroll(
     activation_beta: Sequence[float] = (),
     activations: Sequence[str] = (),
     clip: float | None = None,
-    direction: str,
+    direction: str = "forward",
     layout: int = 0,
 ) -> tuple[Tensor, ...]:
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
@@ -92,27 +95,33 @@ def _unroll(
     names, each = activations or [*usual_activations] * len(backwards), len(usual_activations)
     functions = activations_named(names, activation_alpha, activation_beta)
     x = x.swapaxes(0, layout)
-    steps, empty = trip_count(x.shape[0]), ops.zeros((x.shape[1], hidden_weights.shape[2]), x.dtype)
+    length, batch, _ = x.shape
+    check_trips(length)
+    steps, empty = rounded_trips(length), ops.zeros((batch, hidden_weights.shape[2]), x.dtype)
+    spare = [(0, steps - length), (0, 0), (0, 0)]
+    within = ops.ones((length, 1, 1), BOOL)
+    if lengths is not None:
+        within = ops.arange(length)[:, None, None] < lengths.astype(I64)[:, None]
+    running = ops.pad(within, spare, False)
     histories, finals = [], []
     for number, backward in enumerate(backwards):
         biases = (None, None) if bias is None else ops.split(bias[number], 2)
         way = _Direction(
             number, hidden_weights[number], biases[1], functions[number * each :], clip
         )
-        driven = ops.linear(x, input_weights[number], biases[0])
-        states: Sequence[Tensor] = [
-            empty if s is None else ops.take(s, number, layout) for s in initial
-        ]
-        history = [empty] * steps
+        driven = ops.pad(ops.linear(x, input_weights[number], biases[0]), spare)
+        states = [empty if s is None else ops.take(s, number, layout) for s in initial]
+        history = [empty] * max(steps, 1)
         for time in range(steps)[:: -1 if backward else 1]:
-            active = True if lengths is None else lengths[:, None] > time
-            updated = cell(way, driven[time], states)
+            active, updated = row_at(running, time), cell(way, row_at(driven, time), states)
             states = [ops.where(active, *pair) for pair in zip(updated, states, strict=True)]
-            history[time] = ops.where(active, states[0], 0)
-        histories.append(ops.stack(history or [empty])[:steps])
-        finals.append(
-            states if lengths is None else [ops.where(lengths[:, None] > 0, s, 0) for s in states]
-        )
+            history[time] = states[0]
+        outputs = stack_rows(history)[:length]
+        if lengths is not None:
+            outputs = ops.where(within, outputs, 0)
+            states = [ops.where(lengths[:, None] > 0, state, 0) for state in states]
+        histories.append(outputs)
+        finals.append(states)
     output = ops.moveaxis(ops.stack(histories, 1), 2, 0 if layout else 2)
     return output, *(ops.stack(states, layout) for states in zip(*finals, strict=True))
 
@@ -190,3 +199,18 @@ def lstm(
     return _unroll(
         cell, ["sigmoid", "tanh", "tanh"], x, w, r, bias, lengths, [hidden, memory], **attributes
     )
+
+
+@_layer("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantized_lstm(
+    x: Tensor, w: Tensor, r: Tensor, *rest: Tensor, input_forget: int = 0, **attributes: Any
+) -> tuple[Tensor, ...]:
+    """The weights are widened, and the activations stay floats instead of being rounded."""
+    *others, w_scale, w_zero, r_scale, r_zero = rest
+
+    def widened(weights: Tensor, *parameters: Tensor) -> Tensor:
+        scale, zero = (p.reshape(weights.shape[0], 1, -1) for p in parameters)
+        return dequantize(weights, scale, zero).mT
+
+    w, r = widened(w, w_scale, w_zero), widened(r, r_scale, r_zero)
+    return lstm(x, w, r, *others, input_forget=input_forget, **attributes)

@@ -37,8 +37,7 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "ceil": ops.ceil,
 }
 _POLICIES = {"not_larger": min, "not_smaller": max}
-_EXACT_DENOMINATOR = 1024
-"""A scale that is a multiple of its inverse gives an exact size, which can stay dynamic."""
+_MAX_DENOMINATOR = 1024
 
 
 class _Axis(NamedTuple):
@@ -64,8 +63,10 @@ class _Axis(NamedTuple):
 def _scaled_size(size: Size, scale: float) -> Size:
     if not 0 < scale < math.inf:
         raise ShapeError(f"scales must be positive, unlike {scale}")
-    ratio = Fraction(scale)
-    if ratio.denominator <= _EXACT_DENOMINATOR:
+    # Where the float32 product cannot fall short of that of a simple ratio, sizes stay dynamic.
+    ratio = Fraction(scale).limit_denominator(_MAX_DENOMINATOR)
+    close = -(2**-25) * ratio <= scale - ratio <= 2**-23 * ratio
+    if close and (scale == ratio or sizes.less(size * ratio.numerator, 1 << 21)):
         return sizes.dimension(size * ratio.numerator // ratio.denominator)
     return math.floor(np.float32(scale) * np.float32(sizes.fixed(size)))
 
