@@ -182,4 +182,5 @@ byId("memory").onclick = (event) =>
   choose(Math.floor((event.offsetX / event.target.clientWidth) * kernels.length));
 onresize = () => choose(chosen);
 onhashchange = () => choose(Number(location.hash.slice(1)));
+drawList();
 choose(kernels[location.hash.slice(1)] ? Number(location.hash.slice(1)) : 0);

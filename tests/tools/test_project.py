@@ -1,0 +1,103 @@
+"""The checkout as a whole: its layers, its wheel and its notebooks."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BELOW_THE_RUNTIME = {
+    "ir": set(),
+    "ops": {"ir"},
+    "frontends": {"ir", "ops"},
+    "passes": {"ir", "ops"},
+    "codegen": {"ir"},
+    "devices": {"ir"},
+}
+MAY_IMPORT = BELOW_THE_RUNTIME | {"runtime": set(BELOW_THE_RUNTIME)}
+
+
+def imported_parts(path):
+    """The second parts of the jitnn names that a file imports, in functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                package, _, rest = (prefix + alias.name).partition(".")
+                if package == "jitnn":
+                    yield rest.partition(".")[0]
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_a_layer_imports_only_those_below_it(layer):
+    files = list((ROOT / "jitnn" / layer).rglob("*.py"))
+    allowed = MAY_IMPORT[layer] | {layer}
+    upward = [
+        (path, part) for path in files for part in imported_parts(path) if part not in allowed
+    ]
+    assert files and upward == []
+
+
+def test_every_public_name_resolves():
+    import jitnn.devices.cpu
+
+    assert [name for name in jitnn.__all__ if not hasattr(jitnn, name)] == []
+    assert not hasattr(jitnn, "compyle")
+    assert jitnn.devices.cpu.CpuDevice.name in [device.name for device in jitnn.devices()]
+
+
+def test_a_wheel_has_every_file_and_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("jitnn", "kernels"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    files = {str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()}
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    shutil.rmtree(source)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+        packed = {name for name in wheel.namelist() if name.startswith("jitnn/")}
+    assert {name.replace("jitnn/_kernels", "kernels") for name in packed} == files
+
+    def python(*arguments):
+        command, env = [sys.executable, *arguments], os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+
+    where = python("-c", "from jitnn.devices.data import KERNELS; print(KERNELS)")
+    assert Path(where.strip()) == site / "jitnn" / "_kernels"
+    assert json.loads(python("-m", "jitnn", "demo", "--seconds", "0", "--json"))["contenders"]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run(path, tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": str(tmp_path)}}).execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("text/html" in output.get("data", {}) for output in outputs)
+
+
+def test_a_checkout_works_without_being_installed():
+    """As on a GPU machine with no network, which also lacks platformdirs."""
+    script = """
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+sys.modules["platformdirs"] = None
+import numpy, jitnn
+x = numpy.ones(3)
+print(jitnn.compile(lambda x: x + x, x, device="emulator")(x))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert printed == "[2. 2. 2.]\n"
