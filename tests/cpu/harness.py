@@ -11,11 +11,12 @@ from jitnn.codegen.cpu import CpuGenerator
 from jitnn.devices.base import Launch
 from jitnn.devices.cpu import CpuDevice
 from jitnn.ir.sizes import SizeScope
+from jitnn.ir.target import CpuTarget
 
 NARROWER = {"sse2": frozenset({"sse2"}), "avx": frozenset({"avx"})}
-WIDE = "wide"
-"""The schedules of AVX-512, run as the host's instructions."""
-VARIANTS = ["host", "sse2", "avx", WIDE]
+FOREIGN = {"wide": ("x86_64", frozenset({"avx512f"})), "neon": ("aarch64", frozenset({"neon"}))}
+"""The schedules of AVX-512 and NEON, run as the host's instructions."""
+VARIANTS = ["host", "sse2", *FOREIGN]
 
 
 @cache
@@ -28,8 +29,9 @@ def device_for(variant="host", threads=2):
 
 def generator_for(variant="host", threads=2):
     target = device_for(variant, threads).target
-    if variant == WIDE:
-        target = type(target)("x86_64", "generic", frozenset({"avx512f"}), threads)
+    if variant in FOREIGN:
+        triple, features = FOREIGN[variant]
+        target = CpuTarget(triple, "generic", features, threads)
     return CpuGenerator(target)
 
 

@@ -67,7 +67,7 @@ def test_functions(dtype, variant):
             np.testing.assert_array_equal(actual, function.numpy(*operands), name)
 
 
-@pytest.mark.parametrize("variant", ["host", "sse2"])
+@pytest.mark.parametrize("variant", ["host", "sse2", "avx"])
 @pytest.mark.parametrize("source", TYPES, ids=str)
 def test_casts(source, variant):
     x = samples(source)

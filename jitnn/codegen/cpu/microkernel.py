@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitnn.codegen.cpu.arithmetic import element_of, widen
 from jitnn.codegen.cpu.builder import (
     Condition,
     Function,
     Int,
-    Module,
     Value,
     call,
     fma,
@@ -30,8 +29,6 @@ _UNROLL = 4
 _LEAD_BYTES = 2048
 _BUSY_SUMS = 8
 """Independent sums that keep two multipliers busy. A tile with fewer is no faster."""
-_PARAMETERS = {"left": "ptr", "left_stride": "i64", "rows": "i64", "right": "ptr", "depth": "i64"}
-_PARAMETERS |= {"sums": "ptr", "sums_stride": "i64", "adds": "i1", "ahead": "ptr", "pace": "i64"}
 
 
 class Matrix(NamedTuple):
@@ -56,6 +53,8 @@ class Prefetch(NamedTuple):
 
 class _Tile(NamedTuple):
     rows: int
+    sure_rows: int
+    """How many of them every call has."""
     columns: int
     panels: int
     prefetches: bool
@@ -125,17 +124,18 @@ class Microkernel:
         """
         columns = columns or self.width
         f = right.function
-        address, pace = right, f.constant(0)
+        arguments = [*left[:2], rows, right, depth, *sums[:2], adds, right, 0]
         if ahead is not None:
-            pace = f.lift((self._step_bytes - 1) // ahead.parts + 1)
+            pace = (self._step_bytes - 1) // ahead.parts + 1
             address = ahead.panel.offset(pace * (depth // _UNROLL) * ahead.part, "i8")
             # A lone tile is bound by memory, and fetches just ahead of itself.
             address = select(f.lift(ahead.parts > 1), address, right.offset(_LEAD_BYTES, "i8"))
+            arguments[-2:] = address, pace
         heights, count = self._heights(), f.lift(rows)
         for lower, height in zip([0, *heights], heights, strict=False):
+            sure = height if isinstance(self.total_rows, int) else lower + 1
             with f.when(len(heights) == 1 or (count > lower) & (count <= height)):
-                name = self._function(f.module, _Tile(height, columns, 1, ahead is not None))
-                f.run(name, *left[:2], rows, right, depth, *sums[:2], adds, address, pace)
+                self._run(f, _Tile(height, sure, columns, 1, ahead is not None), arguments)
 
     def multiply_two(
         self,
@@ -150,25 +150,29 @@ class Microkernel:
 
         So few rows are bound by memory, which delivers two streams faster than one.
         """
-        f = left.address.function
         height = self.total_rows if isinstance(self.total_rows, int) else HALF_ROWS
-        name = self._function(f.module, _Tile(height, self.width, 2, False))
-        f.run(name, *left[:2], rows, panels[0], depth, *sums[:2], adds, panels[1], 0)
+        arguments = [*left[:2], rows, panels[0], depth, *sums[:2], adds, panels[1], 0]
+        self._run(left.address.function, _Tile(height, 1, self.width, 2, False), arguments)
 
-    def _function(self, module: Module, tile: _Tile) -> str:
-        name = f"tile_{tile.rows}x{tile.columns}x{tile.panels}_of_{self.width}_{self.dtype}"
-        name += "_ahead" * tile.prefetches
-        if name not in module.functions:
-            self._define(Function(module, name, _PARAMETERS), tile)
-        return name
+    def _run(self, caller: Function, tile: _Tile, arguments: list[Any]) -> None:
+        """A function of its own keeps the sums in registers. Static arguments are built into it."""
+        dynamic = {f"a{n}": x for n, x in enumerate(arguments) if isinstance(x, Value)}
+        name = f"tile{len(caller.module.functions)}_{tile.rows}x{tile.columns * tile.panels}"
+        f = Function(caller.module, name, {key: x.element for key, x in dynamic.items()})
+        parameters = iter(f.parameters)
+        self._define(f, tile, *[next(parameters) if isinstance(x, Value) else x for x in arguments])
+        caller.run(name, *dynamic.values())
 
-    def _define(self, f: Function, tile: _Tile) -> None:
+    def _define(self, f: Function, tile: _Tile, *arguments: Any) -> None:
         """`ahead` is the second panel, or else what to prefetch, `pace` bytes at each turn."""
-        left, left_stride, rows, right, depth, sums, sums_stride, adds, ahead, pace = f.parameters
+        left, left_stride, rows, right, depth, sums, sums_stride, adds, ahead, pace = arguments
         lanes, element = self.machine.lanes, element_of(self.dtype)
         columns = range(0, tile.columns, lanes)
         # Rows past the last repeat it, so that they read nothing out of range.
-        starts = [left.offset(least(row, rows - 1) * left_stride) for row in range(tile.rows)]
+        numbers = [
+            row if row < tile.sure_rows else least(row, rows - 1) for row in range(tile.rows)
+        ]
+        starts = [number * left_stride for number in numbers]
         places = list(itertools.product(range(tile.panels), range(tile.rows), columns))
         if tile.panels > 1:
             # Registers hold the rows' factors while the columns pass, not the reverse.
@@ -184,7 +188,7 @@ class Microkernel:
 
             @cache
             def factor(row: int) -> Value:
-                return read(starts[row].offset(k).offset(extra)).spread(lanes)
+                return read(left.offset(starts[row]).offset(k).offset(extra)).spread(lanes)
 
             for n, (panel, row, column) in enumerate(places):
                 totals[n] = self.multiply_add(factor(row), vector(panel, column), totals[n])
@@ -201,14 +205,16 @@ class Microkernel:
                 for extra in range(_UNROLL):
                     step(k, extra)
             totals.pop()
-        with f.loop(unrolled, depth, 1, totals) as k:
-            step(k, 0)
+        if (unrolled < depth) is not False:
+            with f.loop(unrolled, depth, 1, totals) as k:
+                step(k, 0)
         output = Matrix(sums, sums_stride)
         addresses = [
             output.at(p * HALF_ROWS + row).at(0, column).address for p, row, column in places
         ]
-        with f.when(adds, totals):
-            for n, address in enumerate(addresses):
-                totals[n] = self.add(totals[n], read(address, "float", lanes))
+        if adds is not False:
+            with f.when(adds, totals):
+                for n, address in enumerate(addresses):
+                    totals[n] = self.add(totals[n], read(address, "float", lanes))
         for total, address in zip(totals, addresses, strict=True):
             write(address, total)
