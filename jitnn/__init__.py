@@ -17,11 +17,13 @@ from jitnn.ir.errors import (
 if TYPE_CHECKING:
     from jitnn import ops
     from jitnn.api import compile, jit
+    from jitnn.decoding import Decoder
     from jitnn.devices.listing import list_devices as devices
     from jitnn.engine import Engine
     from jitnn.saved import load
 
 __all__ = [
+    "Decoder",
     "DeviceError",
     "Engine",
     "InputError",
@@ -37,7 +39,7 @@ __all__ = [
     "ops",
 ]
 
-_HOMES = {"Engine": "engine", "compile": "api", "jit": "api", "load": "saved"}
+_HOMES = {"Engine": "engine", "compile": "api", "jit": "api", "Decoder": "decoding", "load": "saved"}
 
 
 def _import_on_first_use(name: str) -> Any:

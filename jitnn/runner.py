@@ -18,6 +18,7 @@ from jitnn.frontends.function import FunctionModel
 from jitnn.ir.dtypes import Array
 from jitnn.ir.errors import Float16OverflowError, InputError
 from jitnn.ir.sizes import Guard
+from jitnn.ops.state import CACHE
 from jitnn.options import Options
 from jitnn.passes.pipeline import Settings
 from jitnn.runtime.backends import generator_for, with_features
@@ -192,6 +193,8 @@ class Runner:
             try:
                 return attempt(planner)
             except Float16OverflowError as overflow:
+                if overflow.operation == CACHE:
+                    raise  # What it holds already cannot be widened.
                 assert overflow.operation not in planner.settings.keep_wide
                 warnings.warn(f"{overflow}, as this engine does from now on", stacklevel=4)
                 with self._widening:

@@ -22,7 +22,7 @@ from jitnn.ir.evaluate import evaluate
 from jitnn.ir.graph import Op, Origin, TensorType, topological
 from jitnn.ir.index import Expr, Size
 from jitnn.ir.terms import walk
-from jitnn.ops.leaves import Constant, Empty, Input, Sizes
+from jitnn.ops.leaves import Constant, Empty, Sizes
 from jitnn.ops.tensor import Tensor, TensorLike
 
 P = ParamSpec("P")
@@ -74,7 +74,7 @@ class Graph:
             return self.apply(Empty(result), ())
         value = Tensor(op, inputs, result, self.next_serial())
         value.origins = self.origins or ()
-        value.needs_kernel |= isinstance(op, Input)
+        value.needs_kernel |= not inputs and not op.foldable and not isinstance(op, Sizes)
         if isinstance(op, Constant):
             value.fingerprint = op.fingerprint
             return value

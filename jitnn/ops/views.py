@@ -363,7 +363,8 @@ class Copy(Bijection):
 
     foldable: ClassVar[bool] = False
 
-    output: int | None = None
+    destination: int | str | None = None
+    """Tells copies of one value apart."""
 
     def result(self, inputs: Sequence[Value]) -> TensorType:
         return TensorType(inputs[0].dtype, inputs[0].shape)

@@ -25,6 +25,7 @@ from jitnn.ops.indexing import Sequential
 from jitnn.ops.leaves import Input
 from jitnn.ops.products import Matmul
 from jitnn.ops.reductions import RowOp
+from jitnn.ops.state import Append
 from jitnn.ops.statistics import ChunkSums, RowNormed
 from jitnn.ops.views import Bijection, Concat, Reshape, View
 from jitnn.passes.storage_rules import (
@@ -131,6 +132,7 @@ class _Fusion:
         self.demands = demands(self.values, self.readers)
         self.across_operations = across_operations
         self.delivered = set(outputs) if across_operations else {*outputs, *self._results()}
+        self.delivered |= {v.inputs[0] for v in self.values if isinstance(v.op, Append)}
         self.groups: list[Group] = []
         self.members: dict[Tensor, Member] = {}
         self.concats: dict[Tensor, Tensor] = {}
@@ -308,16 +310,17 @@ class _Fusion:
     def _place_concat(self, value: Tensor) -> bool:
         """If kernels compute all the parts, they write them in place."""
         parts = value.inputs
-        if not isinstance(value.op, Concat) or len(set(parts)) < len(parts):
+        in_place = isinstance(value.op, Concat) and len(set(parts)) == len(parts)
+        if not (isinstance(value.op, Append) or (in_place and all(map(self._is_movable, parts)))):
             return False
-        for part in parts:
-            if part not in self.members or part in self.concats or part in self.delivered:
-                return False
-            if self.members[part].group.kind is Kind.SERIAL:
-                return False
         self.concats.update(dict.fromkeys(parts, value))
         self.latest[value] = self._last_needed(parts)
         return True
+
+    def _is_movable(self, part: Tensor) -> bool:
+        if part not in self.members or part in self.concats or part in self.delivered:
+            return False
+        return self.members[part].group.kind is not Kind.SERIAL
 
     def _float(self, value: Tensor) -> None:
         below = [self.floating[x] for x in dict.fromkeys(value.inputs) if x in self.floating]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jitnn.ir import scalar as sc
 from jitnn.ir import sizes
@@ -32,6 +34,7 @@ from jitnn.ops.attend import Attention
 from jitnn.ops.builder import contents
 from jitnn.ops.indexing import Sequential
 from jitnn.ops.products import Contraction
+from jitnn.ops.state import Append
 from jitnn.ops.statistics import ChunkSums
 from jitnn.ops.views import Bijection, Concat, Pad, Transpose, View, replaced
 from jitnn.ops.windows import Conv
@@ -120,17 +123,23 @@ class Lowering:
         return None
 
     def _part_storage(self, part: Tensor, whole: Tensor) -> Storage:
-        assert isinstance(whole.op, Concat)
-        if whole not in self.memory:
-            anchor = self.partition.members[part].group.anchor
-            image = isinstance(anchor.op, Conv) and anchor.ndim == whole.ndim
-            order = layout.channels_last if image else layout.row_major
-            self.memory[whole] = self._demanded_storage(whole) or self._ordered(
-                whole, order(whole.ndim)
+        op = whole.op
+        if isinstance(op, Append):
+            zeros = partial(np.zeros, op.capacity, whole.dtype)
+            state = Slot(
+                Role.WEIGHT, whole.dtype, product(op.capacity), (op.key, op.capacity), zeros
             )
-        slot, offset = self.memory[whole]
-        axis = whole.op.axis
-        start = dict(zip(whole.inputs, whole.op.starts(whole.inputs), strict=False))[part]
+            self.memory[whole] = Storage(state, partial(flatten, shape=op.capacity))
+            start = op.start
+        else:
+            assert isinstance(op, Concat)
+            if whole not in self.memory:
+                anchor = self.partition.members[part].group.anchor
+                image = isinstance(anchor.op, Conv) and anchor.ndim == whole.ndim
+                order = (layout.channels_last if image else layout.row_major)(whole.ndim)
+                self.memory[whole] = self._demanded_storage(whole) or self._ordered(whole, order)
+            start = dict(zip(whole.inputs, op.starts(whole.inputs), strict=False))[part]
+        (slot, offset), axis = self.memory[whole], op.axis
         return Storage(slot, lambda point: offset(replaced(point, axis, point[axis] + start)))
 
     def _storage_in_loop_order(self, value: Tensor, order: Order) -> tuple[Storage, Index]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitnn.ir.dtypes import BF16, F16
+from jitnn.ir.dtypes import BF16, F16, DType
 from jitnn.ir.kernel import Generator
 from jitnn.ops import Tensor
 from jitnn.ops.builder import apply
@@ -23,7 +23,7 @@ from jitnn.passes.storage_rules import uses_matrix_kernel
 from jitnn.passes.weights import fold_into_convolution, merge_projections
 
 _MANY_CHANNELS = 32
-_NARROW_TYPES = {"float16": F16, "bfloat16": BF16}
+NARROW_TYPES: dict[str | None, DType] = {"float16": F16, "bfloat16": BF16}
 
 
 class Settings(NamedTuple):
@@ -41,10 +41,10 @@ def simplify(outputs: Sequence[Tensor], settings: Settings) -> list[Tensor]:
     if settings.fuse:
         outputs = rewrite(outputs, [recognise_composite, fold_into_convolution])
         outputs = merge_projections(rewrite(outputs, [recognise_attention]))
-    if settings.precision in _NARROW_TYPES:
+    if settings.precision in NARROW_TYPES:
         if settings.fuse and settings.fold_norms:
-            outputs = fold_norms(outputs, _NARROW_TYPES[settings.precision], settings.keep_wide)
-        outputs = narrow(outputs, _NARROW_TYPES[settings.precision], settings.keep_wide)
+            outputs = fold_norms(outputs, NARROW_TYPES[settings.precision], settings.keep_wide)
+        outputs = narrow(outputs, NARROW_TYPES[settings.precision], settings.keep_wide)
     return _own_values(rewrite(outputs, [_channels_last_input]) if settings.fuse else outputs)
 
 

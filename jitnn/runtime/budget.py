@@ -48,6 +48,10 @@ class BudgetPlacement(Placement):
                     self.uses.setdefault(slot, []).append(launch)
                 if buffer in kernel.loops.written:
                     self.last_write[slot] = launch
+        if any(slot.role is Role.WEIGHT for slot in self.last_write):
+            raise OutOfMemoryError(
+                f"a decoder and its cache must fit in the {limit} bytes of memory"
+            )
         super().__init__(stage, symbols, {}, copies=True)
 
     def bytes_of(self, slot: Slot) -> int:

@@ -10,12 +10,14 @@ graph stays valid at other sizes.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jitnn.devices.tensor_map import TENSOR_MAP_BYTES
+from jitnn.ir.index import Size
 from jitnn.ir.kernel import TiledView
 from jitnn.ir.sizes import SizeValues
 from jitnn.passes.layout import Role, Slot
@@ -60,9 +62,16 @@ class Placement:
         self.counters_end = self.size
         self._place_tensors()
         self._fill_records(weights)
-        self.blocks = tuple(
-            p.blocks if isinstance(p.blocks, int) else _coarse(size_of(p.blocks)) for p in programs
-        )
+        self.blocks = tuple(_blocks(program.blocks, size_of) for program in programs)
+
+    def resized(self, size_of: SizeValues) -> Placement:
+        """For other sizes with the same `footprint`, far sooner than from the start."""
+        twin = copy.copy(self)
+        twin.size_of, twin.words = size_of, self.words.copy()
+        twin.outputs = [(tuple(map(size_of, shape)), dtype) for dtype, shape in self.stage.outputs]
+        for size, words in self._size_words.items():
+            twin.words[words] = size_of(size)
+        return twin
 
     def _take(self, size: int) -> int:
         if size == 0:
@@ -73,7 +82,7 @@ class Placement:
 
     def _place_copied(self, role: Role) -> None:
         for slot in self.stage.slots[role] if self.copies else ():
-            self.offsets[slot] = self._take(self.size_of(slot.bytes))
+            self.offsets[slot] = self._take(aligned(self.size_of(slot.bytes)))
 
     def _place_faults(self) -> None:
         faults = self.stage.slots[Role.FAULT]
@@ -101,6 +110,7 @@ class Placement:
     def _fill_records(self, weights: Mapping[Hashable, int]) -> None:
         words: list[int] = []
         in_arena: list[int] = []
+        size_words: dict[Size, list[int]] = {}
         self.map_sites: list[MapSite] = []
         self.input_words: list[tuple[int, int]] = []
         self.output_words: list[tuple[int, int]] = []
@@ -125,7 +135,9 @@ class Placement:
             first = len(words)
             for slot in kernel.step.slots:
                 add_slot(launch, slot)
-            words.extend(map(self.size_of, kernel.program.sizes))
+            for size in kernel.program.sizes:
+                size_words.setdefault(size, []).append(len(words))
+                words.append(self.size_of(size))
             if launch in self.stage.workspaces:
                 add_slot(launch, self.stage.workspaces[launch])
             if kernel.program.counters:
@@ -136,9 +148,19 @@ class Placement:
                 add_offset(offset)
         self.words = np.array(words, np.int64)
         self.in_arena = np.array(in_arena, np.intp)
+        self._size_words = {size: np.array(at, np.intp) for size, at in size_words.items()}
 
 
-def _coarse(blocks: int) -> int:
-    """Up to a power of two, or 1.5 times one, so that similar sizes share a captured graph."""
+def footprint(stage: Stage, size_of: SizeValues) -> tuple[int, ...]:
+    """All that a placement's offsets and grids depend on."""
+    sizes = [aligned(size_of(size)) for size in stage.dynamic_bytes]
+    return (*sizes, *[_blocks(blocks, size_of) for blocks in stage.dynamic_blocks])
+
+
+def _blocks(wanted: Size, size_of: SizeValues) -> int:
+    """A dynamic count goes up to a power of two, or 1.5 times one, to share captured graphs."""
+    if isinstance(wanted, int):
+        return wanted
+    blocks = size_of(wanted)
     step = 1 << max((blocks - 1).bit_length() - 2, 0)
     return min(-(-blocks // step) * step, _MAX_BLOCKS)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from jitnn.ir.dtypes import U8
 from jitnn.ir.graph import TensorType
+from jitnn.ir.index import Size
 from jitnn.ir.kernel import Kernel, Program
 from jitnn.ir.sizes import Guard
 from jitnn.passes.layout import Role, Slot
@@ -77,7 +78,13 @@ class Stage:
                 lifetimes[slot] = (lifetimes.get(slot, (position,))[0], position)
         self.lifetimes = lifetimes
         self.slots = {role: [slot for slot in lifetimes if slot.role is role] for role in Role}
+        self.dynamic_bytes = _dynamic(slot.bytes for slot in lifetimes)
+        self.dynamic_blocks = _dynamic(kernel.program.blocks for kernel in kernels)
         self.arena = ArenaPlanner([lifetimes[slot] for slot in self.slots[Role.TEMPORARY]])
+
+
+def _dynamic(sizes: Iterable[Size]) -> list[Size]:
+    return [size for size in dict.fromkeys(sizes) if not isinstance(size, int)]
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from jitnn.ir.sizes import Guard, SizeScope, SizeValues
 from jitnn.ops import Tensor
 from jitnn.ops.builder import Graph, apply
 from jitnn.ops.leaves import Input
+from jitnn.ops.state import Append
 from jitnn.passes import pipeline
 from jitnn.passes.rewrite import replace
 from jitnn.runtime.plan import PlannedKernel, Stage
@@ -202,7 +203,8 @@ class Planner:
         programs = dict.fromkeys((step.kernel, step.name) for step in steps)
         generated = {key: self.generator.generate(*key) for key in programs}
         kernels = [PlannedKernel(step, generated[step.kernel, step.name]) for step in steps]
-        stage = Stage(kernels, [TensorType(x.dtype, x.shape) for x in outputs], list(scope.guards))
+        returned = [TensorType(x.dtype, x.shape) for x in outputs if not isinstance(x.op, Append)]
+        stage = Stage(kernels, returned, list(scope.guards))
         self.prepare(stage)
         return stage
 

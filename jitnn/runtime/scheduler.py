@@ -9,13 +9,14 @@ from typing import Any
 
 from jitnn.devices.base import ALIGNMENT, Device, Stream
 from jitnn.ir.errors import DeviceError, JitnnError, OutOfMemoryError
+from jitnn.ir.sizes import SizeValues
 from jitnn.passes.layout import Role
 from jitnn.runtime.binding import Binding
 from jitnn.runtime.budget import BudgetPlacement
 from jitnn.runtime.gate import Gate
 from jitnn.runtime.lanes import BorrowingLane, CopyingLane, HostLane, Lane, Resources
 from jitnn.runtime.library import KernelLibrary
-from jitnn.runtime.placement import Placement
+from jitnn.runtime.placement import Placement, footprint
 from jitnn.runtime.plan import Stage
 from jitnn.runtime.pools import Pool
 from jitnn.runtime.recent import Recent
@@ -38,6 +39,7 @@ class Scheduler:
         self._functions: dict[str, Any] = {}
         self._resources = Resources(device, self.memory, self.pinned, self._functions, stats)
         self._placements: Recent[Any, Placement] = Recent(_MAX_PLACEMENTS)
+        self._footprints: Recent[Any, Placement] = Recent(_MAX_PLACEMENTS)
         self._idle: dict[bool, list[Lane]] = {False: [], True: []}
         """By whether they copy."""
         self._gate = Gate()
@@ -83,10 +85,19 @@ class Scheduler:
                 self.require_open()
                 if self._budget is None:
                     copies = not (on_device or self.device.shares_host_memory)
-                    placement = Placement(stage, symbols, self.weights.addresses, copies)
+                    placement = self._resident_placement(stage, SizeValues(list(symbols)), copies)
                 else:
                     placement = BudgetPlacement(stage, symbols, self._budget)
             self._placements[key] = placement
+        return placement
+
+    def _resident_placement(self, stage: Stage, size_of: SizeValues, copies: bool) -> Placement:
+        key = (stage, copies, footprint(stage, size_of))
+        similar = self._footprints.get(key)
+        if similar is not None:
+            return similar.resized(size_of)
+        placement = Placement(stage, size_of.symbols, self.weights.addresses, copies)
+        self._footprints[key] = placement
         return placement
 
     def bind(
@@ -176,6 +187,7 @@ class Scheduler:
             self._streaming = None
             self._functions.clear()
             self._placements.clear()
+            self._footprints.clear()
             self.weights.release()
             self.memory.close()
             self.pinned.close()

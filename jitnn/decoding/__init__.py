@@ -1,0 +1,124 @@
+"""Text generation, with the key/value cache kept on the device."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from jitnn import feeds
+from jitnn.api import load_model
+from jitnn.decoding.step import DecodingStep
+from jitnn.engine import Engine
+from jitnn.ir.dtypes import Array
+from jitnn.ir.errors import InputError, OptionError
+from jitnn.ops.state import CACHE
+from jitnn.options import Options
+from jitnn.passes.pipeline import NARROW_TYPES
+
+
+class Decoder:
+    """Runs an ONNX decoder that was exported with past inputs and present outputs.
+
+    `max_length` bounds the prompt and the new tokens together. Other options are `compile`'s.
+    """
+
+    def __init__(self, source: Any, max_length: int = 2048, **options: Any) -> None:
+        if type(max_length) is not int or max_length < 1:
+            raise OptionError(f"max_length must be a positive integer, not {max_length!r}")
+        checked = Options.from_keywords(options)
+        narrow = None if CACHE in checked.keep_wide else NARROW_TYPES.get(checked.precision)
+        self.max_length = max_length
+        self.engine = Engine(DecodingStep(load_model(source), max_length, narrow), checked)
+        self._lock = threading.Lock()
+        self._cache_owner: object = None
+
+    def generate(self, input_ids: Any, max_new_tokens: int, **settings: Any) -> Array:
+        """The new tokens, as [batch, count]. It takes the settings of `stream`."""
+        steps = list(self.stream(input_ids, max_new_tokens, **settings))
+        return np.stack(steps, 1) if steps else np.empty((len(input_ids), 0), np.int64)
+
+    def stream(
+        self,
+        input_ids: Any,
+        max_new_tokens: int,
+        *,
+        attention_mask: Any = None,
+        temperature: float = 0,
+        min_p: float = 0,
+        seed: int | None = None,
+        stop: int | Collection[int] = (),
+    ) -> Iterator[Array]:
+        """Each step's token for every row of the prompts, which are padded on the left.
+
+        With a `temperature` it samples, among the tokens at least `min_p` times as likely as the
+        best. A row that gives a `stop` token repeats it until all rows have stopped.
+        """
+        ids, mask = self._prompt(input_ids, attention_mask)
+        if not 0 <= max_new_tokens <= self.max_length - ids.shape[1]:
+            lengths = f"{ids.shape[1]} prompt tokens and {max_new_tokens} new ones"
+            raise InputError(f"{lengths} do not fit in max_length={self.max_length}")
+        if not (0 <= temperature < np.inf and 0 <= min_p <= 1):
+            rule = "temperature must be at least 0, and min_p from 0 to 1"
+            raise OptionError(f"{rule}, not {temperature} and {min_p}")
+        sampling = {"temperature": temperature, "min_p": min_p} if temperature else {}
+        seed = secrets.randbits(64) if seed is None else seed
+        stops = np.array([*stop] if isinstance(stop, Collection) else [stop])
+        return self._steps(ids, mask, max_new_tokens, sampling, seed, stops)
+
+    def _prompt(self, input_ids: Any, attention_mask: Any) -> tuple[Array, Array]:
+        ids_spec, mask_spec, _ = self.engine.inputs
+        ids = feeds.host_array(ids_spec, input_ids)
+        mask = feeds.host_array(
+            mask_spec, np.ones_like(ids) if attention_mask is None else attention_mask
+        )
+        if ids.ndim != 2 or ids.size == 0 or mask.shape != ids.shape:
+            found = f"{list(ids.shape)} and {list(mask.shape)}"
+            raise InputError(
+                f"input_ids and attention_mask must be one [batch, length], not {found}"
+            )
+        if not mask[:, -1].all():
+            raise InputError(
+                f"prompts must be padded on the left, unlike row {mask[:, -1].argmin()}"
+            )
+        return ids, mask
+
+    def _steps(
+        self,
+        ids: Array,
+        mask: Array,
+        count: int,
+        sampling: dict[str, float],
+        seed: int,
+        stop: Array,
+    ) -> Iterator[Array]:
+        owner, seeds = object(), np.random.default_rng(seed)
+        length = ids.shape[1]
+        tokens, mask = (np.pad(x, ((0, 0), (0, count)), constant_values=1) for x in (ids, mask))
+        positions = np.maximum(mask.cumsum(1) - 1, 0)
+        stopped = np.zeros(len(ids), bool)
+        for end in range(length, length + count):
+            with self._lock:
+                # If another generation has used the cache meanwhile, fill it again.
+                start = end - 1 if self._cache_owner is owner else 0
+                feed: dict[str, Any] = {
+                    "input_ids": tokens[:, start:end],
+                    "attention_mask": mask[:, :end],
+                    "position_ids": positions[:, start:end],
+                }
+                if sampling:
+                    feed |= {**sampling, "seed": seeds.integers(2**64, dtype=np.uint64)}
+                self._cache_owner = None
+                chosen = self.engine(**feed)
+                self._cache_owner = owner
+            tokens[:, end] = np.where(stopped, tokens[:, end - 1], chosen)
+            stopped |= np.isin(chosen, stop)
+            yield tokens[:, end].copy()
+            if stopped.all():
+                return
+
+    def close(self) -> None:
+        self.engine.close()
