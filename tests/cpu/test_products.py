@@ -142,6 +142,19 @@ def test_convolution(variant, shape, filters, size, step, pad, channels_last):
     check_product(Compiled(kernel, variant), stored, packed, convolve(x, w, size, step, pad))
 
 
+def test_winograd_serves_every_image_size():
+    images, height, width = map(Symbol, range(3))
+    w = randn(1, 9 * 20, 19)
+    packed, right = pack(w, generator_for())
+    left, _ = patches(images, height, width, 20, 3, 1, 1)
+    kernel = matmul(1, images * height * width, 19, 9 * 20, left, right, True, 20)
+    assert window_3x3(kernel)
+    compiled = Compiled(kernel, symbols=(1, 9, 9))
+    for sizes in [(1, 5, 5), (3, 6, 11), (2, 47, 33)]:
+        x = randn(*sizes, 20)
+        check_product(compiled, x, packed, convolve(x, w, 3, 1, 1), sizes)
+
+
 @np.errstate(invalid="ignore")
 def test_winograd_keeps_infinities_and_nans_in_place():
     x, w = randn(1, 9, 10, 16), randn(1, 144, 16)

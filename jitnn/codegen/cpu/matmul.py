@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jitnn.codegen.cpu.analysis import accesses, is_costly, run_stride, task_count
+from jitnn.codegen.cpu.analysis import accesses, is_costly, points, run_stride, task_count
 from jitnn.codegen.cpu.arithmetic import element_of
 from jitnn.codegen.cpu.builder import Condition, Int, Value, ceil_div, least, most, select
 from jitnn.codegen.cpu.convolution import split_depth
 from jitnn.codegen.cpu.frame import Frame
+from jitnn.codegen.cpu.machine import Machine
 from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, write
 from jitnn.codegen.cpu.microkernel import (
     HALF_ROWS,
@@ -24,7 +25,7 @@ from jitnn.codegen.cpu.microkernel import (
     panel_width,
 )
 from jitnn.codegen.cpu.point import Point, evaluate
-from jitnn.codegen.cpu.staging import Span, in_place, stage
+from jitnn.codegen.cpu.staging import Span, in_place, row_stride, stage
 from jitnn.ir import index
 from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Lookup, Size, Var, free_variables, stride
@@ -34,9 +35,12 @@ from jitnn.ir.terms import walk
 
 _DEPTH_BLOCK = 1024
 _LEFT_FLOATS = 48 << 10
+"""With the waiting sums and two panels, this fits a second-level cache of 512 KiB."""
 _SUM_FLOATS = 32 << 10
 _MAX_TILES = 32
 _UNROLLED_TAPS = 25
+_MANY_WEIGHTS = 1 << 16
+"""Enough to give every thread work, even with one row."""
 
 
 def _round_up(x: int, multiple: int) -> int:
@@ -49,6 +53,12 @@ def packed_address(point: Point, kernel: MatmulKernel, panel: Int, k: Int) -> Va
     start = point.at({kernel.column: 0, kernel.depth: 0}).address(weights.buffer, weights.offset)
     position = (panel * point.index(kernel.depth.extent) + k) * width
     return start.offset(position, element_of(weights.dtype))
+
+
+def few_tasks(kernel: MatmulKernel, machine: Machine) -> Size:
+    """For schedules in which each task prepares its part of the left operand again."""
+    outputs = points([kernel.batch, kernel.row, kernel.column])
+    return index.ceil_div(outputs, 1 << 15) + machine.threads - 1
 
 
 class Matmul:
@@ -88,6 +98,10 @@ class Matmul:
             start, stop = (tiles * (block + i) // blocks * ROWS for i in (0, 1))
             rows = Span(kernel.row, start, least(stop, self.rows))
             self._block(self.origin.at({kernel.batch: batch}), rows, first, last)
+        weights = kernel.column.extent * kernel.depth.extent
+        staged = row_stride(kernel.left, kernel.row, kernel.depth) is None
+        if staged and isinstance(weights, int) and weights >= _MANY_WEIGHTS:
+            return few_tasks(kernel, self.frame.machine)
         outputs = kernel.batch.extent * (kernel.row.extent + 8) * kernel.column.extent
         return task_count(outputs * (kernel.depth.extent + 8), self.lanes)
 
@@ -127,6 +141,7 @@ class Matmul:
         group: tuple[Value, Int],
         sums: Matrix,
     ) -> None:
+        """One of a `group` of panels, which go through the depth together."""
         f, kernel, columns = self.f, self.kernel, self._columns(panel)
         finishes, adds, onward = depths.stop >= self.depth, depths.start > 0, panel + 1 < group[1]
         following = (
@@ -138,6 +153,7 @@ class Matmul:
         else:
             right = self.frame.scratch((self.depth_block + self.lanes) * self.width)
             stage(point, kernel.right, depths, columns, Matrix(right, self.width))
+        # With few rows, every other panel is multiplied along with the one before it.
         few = kernel.packed and self.rows <= HALF_ROWS
         if few is not False:
             second = (panel - group[0]) & 1

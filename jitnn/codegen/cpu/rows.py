@@ -6,12 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jitnn.codegen.cpu import analysis
-from jitnn.codegen.cpu.analysis import (
-    cost,
-    points,
-    scattered,
-    task_count,
-)
+from jitnn.codegen.cpu.analysis import cost, points, scattered, task_count
 from jitnn.codegen.cpu.arithmetic import apply, stored_element
 from jitnn.codegen.cpu.builder import Value
 from jitnn.codegen.cpu.frame import Frame

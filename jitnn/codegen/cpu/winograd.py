@@ -9,12 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnn.codegen.cpu.analysis import points
 from jitnn.codegen.cpu.arithmetic import element_of, widen
 from jitnn.codegen.cpu.builder import Int, Value, any_lane, ceil_div, fma, least, most, select
 from jitnn.codegen.cpu.convolution import Window3x3
 from jitnn.codegen.cpu.frame import Frame
-from jitnn.codegen.cpu.matmul import packed_address
+from jitnn.codegen.cpu.matmul import few_tasks, packed_address
 from jitnn.codegen.cpu.memory import read, write
 from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, Prefetch, panel_width
 from jitnn.codegen.cpu.point import Point
@@ -121,9 +120,7 @@ class Winograd:
                     self._multiply(point, panel, channel, count)
                 with f.loop(0, count) as tile:
                     self._finish(point, start + tile, tile, panel)
-        # Each task transforms its input again, so there are few.
-        outputs = points([kernel.batch, kernel.row, kernel.column])
-        return index.ceil_div(outputs, 1 << 15) + threads - 1
+        return few_tasks(kernel, self.frame.machine)
 
     def _corner(self, tile: Value) -> tuple[Value, Value, Value]:
         _, down, across = map(self.origin.index, self.grid)
