@@ -80,7 +80,7 @@ class WithCache(torch.nn.Module):  # type: ignore[misc]
         from transformers import DynamicCache
 
         ids, mask, positions, *past = tensors
-        cache = DynamicCache(config=self.model.config)
+        cache: Any = DynamicCache(config=self.model.config)
         for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
             layer.dtype, layer.device, layer.is_initialized = keys.dtype, keys.device, True
             layer.keys, layer.values = keys, values
@@ -154,7 +154,10 @@ def whisper_encoder(**config: Any) -> Network:
 
 
 def decoder(kind: str, **config: Any) -> Network:
-    model = _model(kind, "AutoModelForCausalLM", config)
+    return cached_decoder(randomised(_model(kind, "AutoModelForCausalLM", config)))
+
+
+def cached_decoder(model: Any) -> Network:
     heads = model.config.num_attention_heads
     head_size = getattr(model.config, "head_dim", None) or model.config.hidden_size // heads
     shape = ("batch", getattr(model.config, "num_key_value_heads", heads), "past", head_size)
@@ -167,4 +170,4 @@ def decoder(kind: str, **config: Any) -> Network:
         **{f"past_key_values.{slot}": Spec(np.float32, shape) for slot in slots},
     }
     outputs = ["logits", *(f"present.{slot}" for slot in slots)]
-    return Network(randomised(WithCache(model)), inputs, outputs, Sizes(2, 3, 7))
+    return Network(WithCache(model), inputs, outputs, Sizes(2, 3, 7))
