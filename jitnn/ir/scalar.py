@@ -319,6 +319,15 @@ def call(function: str, *operands: Operand) -> Scalar:
     if len(constants) == len(scalars):
         with np.errstate(all="ignore"):
             return const(meaning.numpy(*constants), BOOL if meaning.gives_bool else dtype)
+    chosen = scalars[0]
+    if meaning.gives_bool and isinstance(chosen, Select) and constants:
+        sides = [
+            call(function, side, scalars[1])
+            for side in (chosen.if_true, chosen.if_false)
+            if isinstance(side, Const)
+        ]
+        if len(sides) == 2:
+            return select(chosen.condition, *sides)
     indices = [x.index for x in scalars if isinstance(x, IndexValue)]
     if indices and len(indices) + len(constants) == len(scalars) == 2:
         folded = _on_indices(function, *(lookup(x, 0) for x in scalars))
@@ -350,6 +359,8 @@ def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
         return if_true if condition.value else if_false
     if if_true is if_false:
         return if_true
+    if if_true.dtype == BOOL and isinstance(if_true, Const) and isinstance(if_false, Const):
+        return condition if if_true.value else call("not", condition)
     zero_otherwise = isinstance(if_false, Const) and not any(if_false.bits)
     if (
         zero_otherwise

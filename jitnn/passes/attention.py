@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from jitnn import ops
 from jitnn.ir import scalar as sc
@@ -16,9 +16,9 @@ from jitnn.ops.builder import apply, contents, uniform_value
 from jitnn.ops.elementwise import Cast, Pointwise
 from jitnn.ops.products import Matmul
 from jitnn.ops.reductions import Softmax
-from jitnn.ops.views import Reshape, View
+from jitnn.ops.views import Reshape
 from jitnn.passes.algebra import as_product, function_of, number
-from jitnn.passes.rewrite import Uses, with_inputs
+from jitnn.passes.rewrite import Uses, under_views
 from jitnn.passes.storage_rules import is_widening
 
 _MAX_STEPS = 32
@@ -71,18 +71,6 @@ def _steps_from_product(scores: Tensor) -> list[Tensor] | None:
     return list(steps) if scores in steps else None
 
 
-def _under_views(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """x with `change` applied to the value that it is a view of."""
-    views: list[Tensor] = []
-    while isinstance(x.op, View) and not x.is_constant:
-        views.append(x)
-        x = x.inputs[0]
-    x = change(x)
-    for view in reversed(views):
-        x = with_inputs(view, [x])
-    return x
-
-
 def _unscaled(x: Tensor) -> tuple[Tensor, float]:
     """x without the constant factors that are applied among its views, and their product."""
     total = 1.0
@@ -101,7 +89,7 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
         return plain
 
     # Models scale the queries, and some exporters then scale them again.
-    return _under_views(_under_views(x, strip), strip), total
+    return under_views(under_views(x, strip), strip), total
 
 
 def _unwidened(x: Tensor) -> Tensor:
@@ -159,7 +147,7 @@ def recognise_attention(value: Tensor, uses: Uses) -> Tensor | None:
     (queries, query_scale), (keys, key_scale) = map(_unscaled, steps[0].inputs)
     keys = ops.swapaxes(keys, -1, -2)
     if keys.dtype != values.dtype:
-        values = _under_views(values, _unwidened)  # A float32 mask has promoted the weights.
+        values = under_views(values, _unwidened)  # A float32 mask has promoted the weights.
     if keys.dtype != values.dtype or not fits_one_kernel(keys, values):
         return None
     batch = value.shape[:-2]

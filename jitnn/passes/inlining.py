@@ -12,9 +12,22 @@ from jitnn.ir.index import Index, Size, never_negative
 from jitnn.ir.kernel import Store
 from jitnn.ops import Tensor
 from jitnn.ops.builder import contents, uniform_value
+from jitnn.ops.elementwise import Pointwise
 from jitnn.ops.leaves import Input, Ramp
+from jitnn.ops.views import View
 from jitnn.passes.faults import Fault, IndexFault, OverflowFault
 from jitnn.passes.layout import Role, Slot, Storage, offset_in, row_major
+
+
+def _is_positional(value: Tensor, depth: int = 6) -> bool:
+    """A constant such as a causal mask, which is quicker to work out than to load."""
+    if isinstance(value.op, Ramp):
+        return True
+    simple = isinstance(value.op, Pointwise) and value.op.cost == 1
+    if not depth or not (isinstance(value.op, View) or simple):
+        return False
+    varying = [x for x in value.inputs if uniform_value(x) is None]
+    return bool(varying) and all(_is_positional(x, depth - 1) for x in varying)
 
 
 class Memory(dict[Tensor, Storage]):
@@ -26,7 +39,7 @@ class Memory(dict[Tensor, Storage]):
     def holds(self, value: Tensor) -> bool:
         if value in self or isinstance(value.op, Input):
             return True
-        return value.is_constant and 0 not in value.shape and not isinstance(value.op, Ramp)
+        return value.is_constant and 0 not in value.shape and not _is_positional(value)
 
     def __missing__(self, value: Tensor) -> Storage:
         if isinstance(value.op, Input):

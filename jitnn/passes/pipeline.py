@@ -18,6 +18,7 @@ from jitnn.passes.fusion import fuse
 from jitnn.passes.lowering import Lowering, Step
 from jitnn.passes.norm_folding import fold_norms
 from jitnn.passes.precision import narrow
+from jitnn.passes.quantization import integer_product
 from jitnn.passes.rewrite import Uses, attributed_to, rewrite
 from jitnn.passes.storage_rules import uses_matrix_kernel
 from jitnn.passes.weights import fold_into_convolution, merge_projections
@@ -39,7 +40,7 @@ class Settings(NamedTuple):
 def simplify(outputs: Sequence[Tensor], settings: Settings) -> list[Tensor]:
     """The same results from the graph that is best to lower."""
     if settings.fuse:
-        outputs = rewrite(outputs, [recognise_composite, fold_into_convolution])
+        outputs = rewrite(outputs, [recognise_composite, integer_product, fold_into_convolution])
         outputs = merge_projections(rewrite(outputs, [recognise_attention]))
     if settings.precision in NARROW_TYPES:
         if settings.fuse and settings.fold_norms:

@@ -9,6 +9,7 @@ from jitnn.ir import sizes
 from jitnn.ir.graph import Origin, readers_of, schedule, topological
 from jitnn.ops import Tensor
 from jitnn.ops.builder import apply, current_graph
+from jitnn.ops.views import View
 
 
 class Uses:
@@ -40,6 +41,21 @@ def with_inputs(value: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         return value
     with attributed_to(value.origins):
         return apply(value.op, *inputs)
+
+
+def viewed_source(x: Tensor) -> Tensor:
+    while isinstance(x.op, View):
+        x = x.inputs[0]
+    return x
+
+
+def under_views(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """x with `change` applied to the value that it is a view of."""
+    source = viewed_source(x)
+    new = change(source)
+    for view in topological([x], lambda value: value is not source)[1:]:
+        new = with_inputs(view, [new])
+    return new
 
 
 def rebuild(
