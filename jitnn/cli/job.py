@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +94,11 @@ def _downloaded(name: str) -> Path:
     if len(parts) < 3 or not all(parts):
         raise ModelError(f"a model on the Hub is named {_HUB}OWNER/REPO/FILE, not {name!r}")
     try:
-        import huggingface_hub
+        import huggingface_hub.utils
     except ImportError:
         raise ModelError(f"{_HUB} names need the hub extra: pip install huggingface_hub") from None
+    if not sys.stderr.isatty():
+        huggingface_hub.utils.disable_progress_bars()
     try:
         folder = huggingface_hub.snapshot_download(
             "/".join(parts[:2]), allow_patterns=[f"{parts[2]}*"]

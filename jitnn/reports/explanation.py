@@ -74,15 +74,16 @@ class MemoryFacts:
 @dataclass(frozen=True, repr=False)
 class Explanation(Report):
     device: str
+    operations: int
+    """Those of the model that are left to do at run time."""
     kernels: list[KernelFacts]
     memory: MemoryFacts
 
     def summary(self) -> list[tuple[str, str]]:
         kernels, memory = self.kernels, self.memory
-        operations = len({node for kernel in kernels for node in kernel.nodes})
         distinct = len({kernel.source for kernel in kernels})
         rows = [
-            ("launches", f"{len(kernels)} ({distinct} distinct), for {operations} operations"),
+            ("launches", f"{len(kernels)} ({distinct} distinct), for {self.operations} operations"),
             ("bytes moved", amount(sum(kernel.bytes_moved for kernel in kernels), "B")),
             ("arithmetic", amount(sum(kernel.flops for kernel in kernels), "FLOP")),
             ("weights", amount(memory.weight_bytes, "B")),
@@ -131,7 +132,9 @@ class Explanation(Report):
 def explain(plan: Plan, scheduler: Scheduler) -> Explanation:
     size_of, writers = SizeValues(plan.symbols), dict[Slot, list[int]]()
     kernels = [_facts(kernel, n, size_of, writers) for n, kernel in enumerate(plan.kernels)]
-    return Explanation(scheduler.device.name, kernels, _memory(plan, size_of, scheduler))
+    operations = {origin for kernel in plan.kernels for origin in kernel.step.origins}
+    memory = _memory(plan, size_of, scheduler)
+    return Explanation(scheduler.device.name, len(operations), kernels, memory)
 
 
 def _facts(

@@ -58,6 +58,12 @@ def test_names_from_a_model_are_only_text(cli, folder, randn, name):
     assert {p.name for p in folder.iterdir()} == {"model.onnx", "x.npz", "y.npz", "engine", "dump"}
 
 
+def test_a_model_by_its_name_on_the_hub(cli):
+    model = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+    outcome = cli("run", model, "--shape", "input_ids=2x8", "--device", "cpu", "--json")
+    assert json.loads(outcome.out)["outputs"][0]["shape"] == [2, 8, 384]
+
+
 def test_bfloat16_passes_through_npz_files(cli, folder):
     kind = TensorProto.BFLOAT16
     negation = [helper.make_node("Neg", ["x"], ["y"])]

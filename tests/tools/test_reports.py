@@ -26,6 +26,7 @@ def test_explain_counts_the_work_of_each_kernel(device, randn):
     assert first.shape == "row 33, column 40, depth 24"
     assert first.flops == 33 * 40 * (2 * 24 + 2)
     assert first.bytes_moved == 4 * (33 * 24 + 24 * 40 + 40 + 33 * 40)
+    assert report.operations == 4
     assert (first.after, second.after) == ([], [0])
     assert "layer4" in first.refusals[0] and first.refusals[0][:40] in str(report)
     assert report.memory.arena_bytes >= report.memory.peak_live_bytes >= 4 * 33 * 40
