@@ -17,6 +17,8 @@ from jitnn.ir.graph import Operand, Value
 from jitnn.ir.index import Extent, FloorDiv, Index, Lookup, Size, Sum, Symbol, Var, flatten
 from jitnn.ir.terms import Term, walk
 
+MAX_STEPS = 1 << 27
+
 
 class _ArrayOperand(Operand):
     def __init__(self, value: Value, position: int) -> None:
@@ -33,9 +35,15 @@ class _ArrayOperand(Operand):
         return Lookup(sc.Checked(sc.cast(self.at(point), I64), extent, self.buffer, ()), extent)
 
 
+def _check_work(steps: int, given: int) -> None:
+    if steps > max(MAX_STEPS, given):
+        raise ShapeError(f"working out a constant may take at most 2^27 steps, not {steps}")
+
+
 def evaluate(value: Value, arrays: Sequence[Array]) -> Array:
     """The contents of `value`, given those of its inputs."""
     shape = tuple(sizes.fixed(size) for size in value.shape)
+    _check_work(math.prod(shape), sum(array.size for array in arrays))
     with np.errstate(all="ignore"):
         folded = value.op.fold(arrays, shape)
     if folded is not None:
@@ -52,6 +60,7 @@ def evaluate_scalar(root: sc.Scalar, given: Mapping[Any, Array], axes: Sequence[
     terms = walk([root], lambda term: term not in given)
     variables = list(dict.fromkeys([*axes, *(term for term in terms if isinstance(term, Var))]))
     extents = [sizes.fixed(var.extent) for var in variables]
+    _check_work(math.prod(extents), sum(array.size for array in given.values()))
     known: dict[Any, Any] = dict(given)
     known.update(zip(variables, np.indices(extents, sparse=True), strict=True))
     with np.errstate(all="ignore"):

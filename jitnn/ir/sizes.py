@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -185,3 +185,15 @@ def symbolic_name(size: Expr) -> str:
     """A dynamic size in terms of the inputs' names for theirs, such as "2*batch"."""
     names = dict(enumerate(_SCOPE.get().names))
     return re.sub(r"s(\d+)", lambda found: names.get(int(found[1]), found[0]), str(size))
+
+
+def equal_symbols(guards: Iterable[Guard]) -> dict[Symbol, Symbol]:
+    """Each symbol that the guards tie to an earlier one, and the earliest such."""
+    classes: dict[Symbol, set[Symbol]] = {}
+    for size, relation in guards:
+        pair = [term for term in size.children if isinstance(term, Symbol)]
+        if relation == "==" and len(pair) == 2 and size in (pair[0] - pair[1], pair[1] - pair[0]):
+            joined = set(pair).union(*[classes.get(symbol, ()) for symbol in pair])
+            classes.update(dict.fromkeys(joined, joined))
+    firsts = {symbol: min(equals, key=lambda s: s.number) for symbol, equals in classes.items()}
+    return {symbol: first for symbol, first in firsts.items() if first is not symbol}

@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -37,6 +38,9 @@ MAX_RANK = 32
 
 DataReader = Callable[[Tensor, bool], Array]
 """Gives the contents of a tensor that depends on the call's data; if asked, as sizes."""
+
+_COPIES: weakref.WeakValueDictionary[tuple[TensorType, str], Array] = weakref.WeakValueDictionary()
+"""By contents, so that each trace of a function does not hold its weights again."""
 
 
 class Graph:
@@ -165,8 +169,10 @@ def constant(array: Any, dtype: Any = None, *, key: str | None = None) -> Tensor
     array = np.asarray(array, dtype)
     kind = TensorType(supported(array.dtype), array.shape)
     if key is None or array.size <= SMALL:
-        array = np.array(array, kind.dtype, order="C")
+        array = np.require(array, kind.dtype, "C")
         key = _digest(array.reshape(-1).view(np.uint8).data)
+        earlier = _COPIES.get((kind, key))
+        array = _COPIES[kind, key] = array.copy() if earlier is None else earlier
     return apply(Constant(kind, _digest(repr((kind, key)).encode()), array))
 
 
@@ -228,6 +234,8 @@ def known_sizes(x: Tensor) -> list[Size]:
         raise ShapeError(f"sizes must be integers, not {x!r}")
     if isinstance(x.op, Sizes):
         return list(x.op.entries)
+    if sizes.less(MAX_FOLDED_GROWTH, x.size):
+        raise ShapeError(f"a list of sizes has at most 2^20 entries, unlike {x!r}")
     if not x.needs_kernel:
         return list(contents(x).reshape(-1).tolist())
     return list(current_graph().read_data(x, True).reshape(-1).tolist())

@@ -29,7 +29,7 @@ class Dispatcher:
         self, work: Callable[[], Any], priority: float, timeout: float | None
     ) -> Future[Any]:
         future: Future[Any] = Future()
-        if timeout is not None:
+        if timeout is not None and timeout < threading.TIMEOUT_MAX:
             late = DeadlineError(f"the call did not finish within its timeout of {timeout} s")
             timer = threading.Timer(timeout, _settle, (future.set_exception, late))
             timer.daemon = True

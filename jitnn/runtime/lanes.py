@@ -15,6 +15,7 @@ import numpy as np
 from jitnn.devices.base import Device, Launch, Stream
 from jitnn.devices.tensor_map import TENSOR_MAP_BYTES, TensorMap
 from jitnn.ir.dtypes import Array
+from jitnn.ir.errors import DeviceError
 from jitnn.passes.layout import Role
 from jitnn.runtime.placement import COUNTER_BYTES, WORD, Placement
 from jitnn.runtime.pools import Block, Pool
@@ -175,7 +176,10 @@ class Lane(ABC):
                 raise slot.fault.error(report, placement.size_of)
 
     def _host_outputs(self) -> list[Array]:
-        return [np.empty(shape, dtype) for shape, dtype in self.placement.outputs]
+        try:
+            return [np.empty(shape, dtype) for shape, dtype in self.placement.outputs]
+        except MemoryError as error:
+            raise DeviceError(f"the outputs do not fit in host memory: {error}") from None
 
 
 class HostLane(Lane):

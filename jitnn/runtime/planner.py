@@ -15,7 +15,8 @@ from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import Shape, TensorType, topological
 from jitnn.ir.index import Symbol
 from jitnn.ir.kernel import Generator
-from jitnn.ir.sizes import Guard, SizeScope, SizeValues
+from jitnn.ir.sizes import Guard, SizeScope, SizeValues, equal_symbols
+from jitnn.ir.terms import substitute
 from jitnn.ops import Tensor
 from jitnn.ops.builder import Graph, apply
 from jitnn.ops.leaves import Input
@@ -134,14 +135,23 @@ class Planner:
         graph = Graph(read)
         with graph.active():
             outputs = self._apply_model(call)
+            if aliases := equal_symbols(scope.guards):
+                # Patterns match sizes by their form, so trace again with one name for each.
+                outputs = self._apply_model(call, aliases)
             outputs = pipeline.simplify(outputs, self.settings)
         graph.read_data, graph.live_values = _refuse_data, tuple
         trace = self._traces[call.signature] = _Trace(graph, outputs, list(scope.guards))
         return trace
 
-    def _apply_model(self, call: Call) -> Sequence[Tensor]:
-        typed = enumerate(call.signature)
-        return self.model.trace({name: apply(Input(kind, i)) for i, (name, kind) in typed})
+    def _apply_model(
+        self, call: Call, aliases: Mapping[Symbol, Symbol] | None = None
+    ) -> Sequence[Tensor]:
+        inputs = {}
+        for position, (name, (dtype, shape)) in enumerate(call.signature):
+            inputs[name] = apply(
+                Input(TensorType(dtype, substitute(shape, aliases or {})), position)
+            )
+        return self.model.trace(inputs)
 
     def _build(self, call: Call, inputs: Sequence[Any] | None) -> Route | None:
         route = Route([], list(call.symbols), list(inputs or ()))

@@ -121,3 +121,14 @@ def test_algebra_keeps_nan_and_infinity(device, fuse):
         run(identities, x, device=device, fuse=fuse)[0], expected, strict=True
     ):
         assert_close(result, wanted)
+
+
+def test_attention_is_found_when_equal_sizes_have_different_names(randn):
+    def model(f, mask, x):
+        return f.softmax(mask[:, None] + x @ x.mT) @ x
+
+    mask, x = randn(2, 7), randn(2, 7, 8)
+    shapes = {"mask": ["a", "b"], "x": ["c", "d", 8]}
+    result, kernels = run(lambda mask, x: model(ops, mask, x), mask, x, device="cpu", shapes=shapes)
+    assert [kernel.name for kernel in kernels] == ["k_attention"]
+    assert_close(result, model(NUMPY, mask, x))
