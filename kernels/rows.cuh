@@ -32,6 +32,22 @@ INLINE T combine(Vec<T, N> lanes, Join join) {
   return combine<MEMBERS, STRIDE>(value, join);
 }
 
+// Gives each of MEMBERS neighbouring lanes `carry` joined with the values of those before it, and
+// then joins all their values into `carry`.
+template <int MEMBERS, class T, class Join>
+INLINE T scan(T value, T& carry, Join join) {
+  const int member = threadIdx.x % MEMBERS;
+#pragma unroll
+  for (int distance = 1; distance < MEMBERS; distance *= 2) {
+    const T earlier = T(__shfl_up_sync(~0u, +value, distance, MEMBERS));
+    if (member >= distance) value = join(earlier, value);
+  }
+  value = join(carry, value);
+  const T before = T(__shfl_up_sync(~0u, +value, 1, MEMBERS)), start = member ? before : carry;
+  carry = T(__shfl_sync(~0u, +value, MEMBERS - 1, MEMBERS));
+  return start;
+}
+
 // True in the last of `blocks` blocks to get here, which then sees what the others wrote before.
 // It overwrites the first word of shared memory, and leaves the counter at zero.
 INLINE bool is_last_block(u32* counter, u32 blocks) {

@@ -94,6 +94,30 @@ def test_serial_steps_see_earlier_ones(gpu_device):
     np.testing.assert_array_equal(scattered, expected)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float32])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 777), 1), ((70, 19), 1), ((21, 1100), 0)])
+def test_scans(gpu_device, shape, axis, dtype):
+    x = np.random.default_rng(0).integers(-50, 50, shape).astype(dtype)
+    signs = np.where(x < 0, -1, 1).astype(dtype)
+
+    def scans(x, signs):
+        return ops.cumsum(x, axis), ops.cumprod(signs, axis)
+
+    (sums, products), kernels = run(scans, x, signs, device=gpu_device)
+
+    assert all(kernel.source.startswith("// A scan") for kernel in kernels)
+    np.testing.assert_array_equal(sums, x.cumsum(axis, dtype))
+    np.testing.assert_array_equal(products, signs.cumprod(axis, dtype))
+
+
+def test_a_running_product_of_floats_keeps_its_order(gpu_device):
+    x = np.repeat(np.array([1e-30, 1e30], F32), 64)
+
+    actual, _ = run_one(lambda x: ops.cumprod(x, 0), x, device=gpu_device)
+
+    np.testing.assert_array_equal(actual, [x[0], *[0] * 127])
+
+
 @pytest.mark.parametrize(
     ("rows", "length", "dtype", "schedule"),
     [

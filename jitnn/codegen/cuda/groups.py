@@ -31,6 +31,11 @@ def in_passes(roots: Sequence[Term]) -> list[list[Reduce]]:
     return [passes[depth] for depth in sorted(passes)]
 
 
+def joiner(function: str, dtype: DType) -> str:
+    element, joined = type_name(dtype), apply(function, dtype, Text("a"), Text("b")).code
+    return f"[]({element} a, {element} b) {{ return {joined}; }}"
+
+
 @dataclass(frozen=True)
 class Group:
     """`size` threads that lie `stride` apart. All of a block's groups take the same steps."""
@@ -50,9 +55,8 @@ class Group:
         """An expression that joins the members' partial results, and gives each the whole."""
         if self.size * self.stride > WARP:
             self.writer.use_shared(self.writer.threads * dtype.itemsize)
-        element, joined = type_name(dtype), apply(function, dtype, Text("a"), Text("b")).code
         shape = f"{self.size}, {self.stride}" if self.stride > 1 else self.size
-        return f"combine<{shape}>({partial}, []({element} a, {element} b) {{ return {joined}; }})"
+        return f"combine<{shape}>({partial}, {joiner(function, dtype)})"
 
     def finish(self, reduction: Reduce, partial: str) -> None:
         value = self.combine(reduction.function, reduction.dtype, partial)

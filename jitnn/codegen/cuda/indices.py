@@ -20,6 +20,7 @@ from jitnn.ir.index import (
     Monomial,
     Size,
     Var,
+    bounds,
     flatten,
     free_variables,
     never_negative,
@@ -68,6 +69,11 @@ def part_of(x: Index, keep: frozenset[Var]) -> Index:
     """The terms of x whose variables are all in `keep`."""
     items = polynomial(x).items()
     return sum(math.prod(atoms, start=n) for atoms, n in items if free_variables(atoms) <= keep)
+
+
+def may_reach(position: Index, extent: Size) -> bool:
+    limits = bounds(position)
+    return limits is None or not never_negative(extent - 1 - limits[1])
 
 
 def as_ranges(conditions: Sequence[Index]) -> list[tuple[Index, Size | None]]:
@@ -124,6 +130,18 @@ class IndexPrinter(Source):
         name = self.let(self.index_type, hint or var.name, value)
         self.bind(var, name)
         return name
+
+    def define_clamped(self, var: Var, position: Index, hint: str | None = None) -> str:
+        """Threads past the extent repeat its end, since all must join in the exchanges.
+
+        Gives the condition that this one is inside.
+        """
+        value, inside = self.index(position), ""
+        if may_reach(position, var.extent):
+            inside = self.let("bool", "inside", f"{value} < {self.index(var.extent)}")
+            value = self.at_most(value, var.extent - 1)
+        self.define(var, value, hint)
+        return inside
 
     def define_each(self, axes: Sequence[Var], position: Var) -> None:
         """Define `axes` from their row-major position."""

@@ -1,10 +1,11 @@
-"""Kernels in which each thread works alone: maps, scans and scatters."""
+"""Kernels in which each thread works alone: maps and scatters."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack
 
 from jitnn.codegen.cuda.indices import Local
+from jitnn.codegen.cuda.scans import generate_scan
 from jitnn.codegen.cuda.transposes import generate_transposing
 from jitnn.codegen.cuda.vectors import (
     ONE_POINT,
@@ -67,6 +68,8 @@ def _block_size(threads: Size, target: GpuTarget) -> int:
 
 
 def generate_serial(kernel: SerialKernel, name: str, target: GpuTarget) -> Program:
+    if program := generate_scan(kernel, name, target):
+        return program
     lane = Local("lane", product(axis.extent for axis in kernel.lanes))
     writer = Writer(kernel, target, _block_size(lane.extent, target))
     with (

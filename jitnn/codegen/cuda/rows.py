@@ -9,7 +9,7 @@ from jitnn.codegen.cuda.groups import Group, in_passes
 from jitnn.codegen.cuda.indices import Local, Text, all_of
 from jitnn.codegen.cuda.row_schedules import RESIDENT_REGISTERS, Rows, choose_row_schedule
 from jitnn.codegen.cuda.scalars import type_name
-from jitnn.codegen.cuda.sweeps import early_loads, may_reach
+from jitnn.codegen.cuda.sweeps import early_loads
 from jitnn.codegen.cuda.vectors import Held, Run, accesses
 from jitnn.codegen.cuda.writer import Writer
 from jitnn.ir.index import Index, Var, ceil_div, product, unflatten
@@ -98,7 +98,8 @@ class _RowKernelWriter:
         blocks = group.extent * schedule.parts
         with writer.each_block("block", blocks, waits=False) as block, ExitStack() as scope:
             writer.define_each([group, self.part], block)
-            inside = self._find_row(row)
+            inside = writer.define_clamped(self.row, row)
+            writer.define_each(self.kernel.outer, self.row)
             self._load_ahead()
             self.group.reduce_short(self.others)
             for number, reductions in enumerate(self.passes):
@@ -110,17 +111,6 @@ class _RowKernelWriter:
         blocks_sharing = f" in each of {schedule.parts} blocks" * (schedule.parts > 1)
         description = f"{schedule.members} threads{blocks_sharing} share a row, which {where}."
         return writer.program(name, ["rows.cuh"], f"Row reductions. {description}")
-
-    def _find_row(self, row: Index) -> str:
-        """Define this thread's row, and give the condition that it exists."""
-        writer, position, inside = self.writer, self.writer.index(row), ""
-        if may_reach(row, self.row.extent):
-            # Threads past the last row repeat it, since all must join in the exchanges.
-            inside = writer.let("bool", "inside", f"{position} < {writer.index(self.row.extent)}")
-            position = writer.at_most(position, self.row.extent - 1)
-        writer.define(self.row, position)
-        writer.define_each(self.kernel.outer, self.row)
-        return inside
 
     def _load_ahead(self) -> None:
         """Issue together all loads that registers can hold. A weight need not wait for inputs."""

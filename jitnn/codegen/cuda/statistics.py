@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitnn.codegen.cuda.groups import Group, in_passes
 from jitnn.codegen.cuda.scalars import type_name
-from jitnn.codegen.cuda.sweeps import Axis, Supplied, Team, may_reach
+from jitnn.codegen.cuda.sweeps import Axis, Supplied, Team
 from jitnn.codegen.cuda.writer import Writer
 from jitnn.ir.index import Index
 from jitnn.ir.kernel import MatmulKernel
@@ -61,12 +61,9 @@ class Statistics:
             return
         writer, rows, members = self.writer, self.rows, team.size // count
         group, place = Group(writer, team.member % members, members), first + team.member // members
-        position = writer.index(rows.start + place)
-        if may_reach(rows.start + place, rows.extent):
-            position = writer.at_most(position, rows.extent - 1)
         writer.section("Statistics of the rows, while the operands are on their way.")
         with writer.scope():
-            writer.define(rows.var, position, "statistic_row")
+            writer.define_clamped(rows.var, rows.start + place, "statistic_row")
             terms = list(self._arrays)
             group.reduce_short([reduction for each in in_passes(terms) for reduction in each])
             values = writer.scalars(terms)

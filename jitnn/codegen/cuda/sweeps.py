@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jitnn.codegen.cuda.indices import Local, all_of
+from jitnn.codegen.cuda.indices import Local, all_of, may_reach
 from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.vectors import Held, Run
 from jitnn.codegen.cuda.writer import Writer
-from jitnn.ir.index import Index, Size, Var, bounds, free_variables, never_negative
+from jitnn.ir.index import Index, Size, Var, free_variables
 from jitnn.ir.scalar import Load, Reduce, Scalar
 from jitnn.ir.terms import Term, substitute, walk
 
@@ -167,11 +167,6 @@ class Sweep:
                 chosen.append(load)
         self.fill(held := self.reserve(chosen))
         return held
-
-
-def may_reach(position: Index, extent: Size) -> bool:
-    limits = bounds(position)
-    return limits is None or not never_negative(extent - 1 - limits[1])
 
 
 def early_loads(roots: Sequence[Term]) -> list[Load]:
