@@ -25,6 +25,13 @@ from jitnn.devices.cuda import cuda_problem
 _READY_MADE = "ready-made"
 
 
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     add = parser.add_argument
@@ -32,8 +39,8 @@ def _parser() -> argparse.ArgumentParser:
     add("parts", nargs="*", help=f"any of {names}; by default all for the device")
     add("--device", choices=["cuda", "cpu", "emulator"], help="default: the parts' own")
     add("--small", action="store_true", help="shrink every case, to check the benchmark itself")
-    add("--cases", type=re.compile, default="", help="only those that match this pattern")
-    add("--contenders", type=re.compile, default="", help="only those that match this pattern")
+    add("--cases", type=_pattern, default="", help="only those that match this pattern")
+    add("--contenders", type=_pattern, default="", help="only those that match this pattern")
     add("--list", action="store_true", help="print the cases, and run nothing")
     add("--output", type=Path, default=Path("results.json"), help="the JSON file to add to")
     add("--models", type=Path, help="a folder of NAME/model.onnx, to use in place of exports")
@@ -112,6 +119,9 @@ def _run_part(groups: Sequence[Group], settings: Settings, race: Race, results: 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     given = parser.parse_args(arguments)
+    for name in ("threads", "seconds", "timeout", "limit"):
+        if (value := getattr(given, name)) is not None and not value > 0:
+            parser.error(f"--{name} must be positive, not {value}")
     try:
         device = "cpu" if given.list else _device(given)
         parts = _parts(given, device)

@@ -17,7 +17,9 @@ def assert_matches(folder, **options):
 
 
 @precisions
-@pytest.mark.parametrize("name", ["minilm legacy 14", "distilbert", "vit", "resnet legacy 17 raw"])
+@pytest.mark.parametrize(
+    "name", ["minilm legacy 14", "distilbert legacy 17", "vit", "resnet legacy 17 raw"]
+)
 def test_models_from_configurations(exported, name, device, precision):
     assert_matches(exported(name), device=device, precision=precision)
 

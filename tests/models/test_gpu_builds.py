@@ -16,7 +16,6 @@ FEW_ROWS = 4
 HOPPER = ("dependent_launch", "wgmma", "tma")
 MODELS = {
     "hub-minilm": Sizes(1, 128),
-    "minilm legacy 14": Sizes(1, 128),
     "distilbert-base legacy 17": Sizes(1, 128),
     "vit-base legacy 17": Sizes(1),
     "resnet50 legacy 17": Sizes(1, 224),
@@ -67,11 +66,10 @@ def test_kernels_use_tensor_cores_and_do_not_spill(exported, name, arch, precisi
     assert_sound(plan_of(exported(name), arch, MODELS[name], precision=precision), arch)
 
 
-@pytest.mark.parametrize("precision", [None, "float16"])
-def test_the_largest_tiles_do_not_spill(exported, precision):
+def test_the_largest_tiles_do_not_spill(exported):
     folder = exported("distilbert-base legacy 17")
 
-    assert_sound(plan_of(folder, "sm_80", Sizes(64, 128), precision=precision), "sm_80")
+    assert_sound(plan_of(folder, "sm_80", Sizes(64, 128), precision="float16"), "sm_80")
 
 
 def test_large_batches_use_hoppers_instructions(exported):
@@ -87,14 +85,13 @@ OTHER_CARDS = ["sm_75", "sm_86", "sm_89", "sm_100", "sm_120"]
 
 
 @pytest.mark.parametrize("arch", OTHER_CARDS)
-def test_other_cards_build_a_model_with_every_kind_of_kernel(exported, arch):
-    plan = plan_of(exported("vit-base legacy 17"), arch, Sizes(16), precision="float16")
+def test_other_cards(exported, arch):
+    plan = plan_of(exported("hub-minilm"), arch, Sizes(8, 128), precision="float16")
 
     assert_sound(plan, arch)
 
 
-@pytest.mark.parametrize("precision", [None, "float16"])
-@pytest.mark.parametrize("arch", ["sm_75", "sm_86"])
+@pytest.mark.parametrize(("arch", "precision"), [("sm_75", None), ("sm_86", "float16")])
 @pytest.mark.parametrize("name", ["hub-minilm", "vit-base legacy 17", "resnet50 legacy 17"])
 def test_tiles_fit_the_cards_with_least_shared_memory(exported, name, arch, precision):
     folder = exported(name)

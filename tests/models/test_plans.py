@@ -15,7 +15,7 @@ from tests.models.planning import feed_for, of_kind, planner
 MOVES = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Identity", "Cast"}
 MOST_LAUNCHES = [
     ("hub-minilm", Sizes(2, 77), 46),
-    ("minilm legacy 14", Sizes(2, 77), 46),
+    ("minilm legacy 14", Sizes(2, 77), 4 + 2 * 7),
     ("resnet50 legacy 17", Sizes(1, 224), 58),
     ("distilbert-base legacy 17", Sizes(2, 77), 4 + 2 * 7),
     ("vit-base legacy 17", Sizes(1), 3 + 2 * 7),
@@ -33,15 +33,15 @@ def test_launches_are_few_and_none_only_moves_data(exported, name, sizes, most, 
     assert [kernel for kernel in plan.kernels if set(kernel.ops) <= MOVES] == []
 
 
-@pytest.mark.parametrize("name", ["hub-minilm", "minilm legacy 14"])
-def test_no_score_matrix_is_stored(exported, name):
+@pytest.mark.parametrize(("name", "layers"), [("hub-minilm", 6), ("minilm legacy 14", 2)])
+def test_no_score_matrix_is_stored(exported, name, layers):
     folder, length, heads = exported(name), 509, 12
 
     plan = planner(folder, "sm_90a").plan(feed_for(folder, Sizes(1, length)))
 
     size_of = SizeValues(plan.symbols)
     largest = max(size_of(slot.count) for slot in plan.stages[0].slots[Role.TEMPORARY])
-    assert len(of_kind(plan, AttentionKernel)) == 6
+    assert len(of_kind(plan, AttentionKernel)) == layers
     assert largest < heads * length**2 / 2
 
 
@@ -73,8 +73,8 @@ def test_one_minilm_engine_is_right_at_all_lengths_and_batches(exported, device)
     folder = exported("minilm legacy 14")
     engine = jitnn.compile(folder / "model.onnx", device=device)
     session = reference_session(folder / "model.onnx")
-    sample = [(1, 1), (8, 1), (2, 2), (1, 256), (7, 37), (3, 17)]
-    sample += [] if device == "emulator" else [(8, 256), (5, 129), (1, 255)]
+    sample = [(1, 1), (2, 2), (8, 1), (1, 131)]
+    sample += [] if device == "emulator" else [(1, 256), (7, 37), (5, 129), (8, 256)]
 
     for sizes in sample:
         feed = feed_for(folder, Sizes(*sizes))

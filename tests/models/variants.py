@@ -52,7 +52,7 @@ STAGES = {"hidden_sizes": [16, 32], "depths": [1, 1], "num_stages": 2}
 
 # Layers repeat, so two of them give all of a transformer's kernels.
 FAMILIES = {
-    "minilm": Family(partial(PUBLISHED["minilm"], vocab_size=1000), TEXT),
+    "minilm": Family(partial(PUBLISHED["minilm"], num_hidden_layers=2, vocab_size=1000), TEXT),
     "resnet50": Family(PUBLISHED["resnet50"], IMAGES),
     "vit-base": Family(partial(PUBLISHED["vit"], num_hidden_layers=2), IMAGES),
     "distilbert-base": Family(partial(PUBLISHED["distilbert"], n_layers=2, vocab_size=1000), TEXT),

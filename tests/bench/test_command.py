@@ -1,0 +1,95 @@
+"""The small mode, which takes the paths of a full run."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.architectures import PUBLISHED
+from bench.cases import PARTS
+from bench.command import main
+from bench.contenders import CONTENDERS
+from bench.layers import LAYERS
+from bench.operators import OPERATOR_SIZES
+
+
+def run_small(tmp_path, *arguments):
+    """Gives each case's results by contender, and what was printed."""
+    output = tmp_path / "results.json"
+    command = [sys.executable, "-m", "bench", "--small", "--threads=1", "--output", output]
+    done = subprocess.run(
+        [*command, *arguments], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = json.loads(output.read_text())["rows"]
+    return {row["case"]: row["results"] for row in rows}, done.stdout
+
+
+def assert_timed(results, *contenders):
+    for name in contenders:
+        assert results[name]["status"] == "ok", (name, results[name])
+        low, high = results[name]["quartiles"]
+        assert 0 < low <= results[name]["median"] <= high
+
+
+def test_gpu_parts(tmp_path, gpu_device):
+    chosen = ["--cases=gpt2|resnet|narrow-mlp.*enqueue", "--contenders=jitnn$|torch-(eager|graph)"]
+
+    cases, printed = run_small(
+        tmp_path, "decoding", "resnet", "overheads", f"--device={gpu_device}", *chosen
+    )
+
+    captured = ["torch-graph"] if gpu_device == "cuda" else []
+    assert_timed(cases["gpt2 1x1+9 float16"], "jitnn", "torch-eager", *captured)
+    assert_timed(cases["resnet50 1x32 float16"], "jitnn", "torch-eager", *captured)
+    assert_timed(cases["narrow-mlp 1x1 float16 enqueue"], "jitnn", *captured)
+    assert "| gpt2 1x1+9 float16 | " in printed
+    assert ("torch-graph (needs a GPU)" in printed) == (not captured)
+
+
+def test_peers_that_compile_or_convert_the_model(tmp_path):
+    contenders = "--contenders=hopper|reduce-overhead|onnxruntime$"
+
+    cases, _ = run_small(tmp_path, "kernels", "--device=emulator", "--cases=gelu", contenders)
+
+    names = "jitnn-hopper", "torch-reduce-overhead", "onnxruntime"
+    assert_timed(cases["linear-gelu 4x32 float16"], *names)
+
+
+def test_cpu_parts(tmp_path):
+    chosen = "--cases=int8|new-shape|warm|memory|(sort|scatter-rows|conv-transposed|gru) 4x32"
+
+    cases, printed = run_small(tmp_path, "cpu", chosen, "--contenders=jitnn|onnxruntime")
+
+    assert len(cases) == 11
+    for name, results in cases.items():
+        assert {result["status"] for result in results.values()} == {"ok"}, name
+    assert cases["vit 1x32 float32 memory"]["jitnn"]["median"] > 10 << 20
+    assert "GFLOP/s in int8" in printed
+
+
+def test_every_case_names_a_model_and_contenders_that_exist():
+    groups = [group for part in PARTS.values() for group in part]
+
+    assert {name for group in groups for name in group.contenders} == set(CONTENDERS)
+    models = {case.model for group in groups for case in group.cases}
+    assert models | {"copy", "product"} == {*PUBLISHED, *LAYERS, *OPERATOR_SIZES}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["txet"], "no part txet"),
+        (["ready-made"], "needs --models"),
+        (["cpu", "--cases=gpt2"], "no case matches"),
+        (["cpu", "--cases=("], "--cases"),
+        (["cpu", "--threads=0"], "must be positive"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        main(arguments)
+
+    assert message in capsys.readouterr().err
