@@ -39,7 +39,13 @@ __all__ = [
     "ops",
 ]
 
-_HOMES = {"Engine": "engine", "compile": "api", "jit": "api", "Decoder": "decoding", "load": "saved"}
+_HOMES = {
+    "Engine": "engine",
+    "compile": "api",
+    "jit": "api",
+    "Decoder": "decoding",
+    "load": "saved",
+}
 
 
 def _import_on_first_use(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from jitnn.frontends.onnx.model import OnnxModel
 from jitnn.ir.errors import JitnnError, ModelError, OptionError
 from jitnn.ir.target import gpu_target
 from jitnn.options import Options
+from jitnn.runtime.files import obstacle
 from jitnn.saved import is_saved_engine
 from jitnn.saved.loading import Saved, engine_from, read
 from jitnn.shapes import apply_shapes
@@ -57,8 +59,8 @@ class Job:
         """Before any work, so that none is wasted."""
         if path.exists() and any(path.samefile(source) for source in self._sources):
             raise JitnnError(f"cannot write {str(path)!r}: it is one of this command's inputs")
-        if not path.absolute().parent.is_dir():
-            raise JitnnError(f"cannot write {str(path)!r}: there is no folder {str(path.parent)!r}")
+        if problem := obstacle(path):
+            raise JitnnError(f"cannot write {str(path)!r}: {problem}")
 
     def engine(self, **overrides: Any) -> Engine:
         return engine_from(self._saved, self._source.trusted, self._keywords | overrides)
@@ -93,12 +95,12 @@ def _downloaded(name: str) -> Path:
     parts = name.removeprefix(_HUB).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise ModelError(f"a model on the Hub is named {_HUB}OWNER/REPO/FILE, not {name!r}")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        import huggingface_hub.utils
+        import huggingface_hub
     except ImportError:
         raise ModelError(f"{_HUB} names need the hub extra: pip install huggingface_hub") from None
-    if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()
     try:
         folder = huggingface_hub.snapshot_download(
             "/".join(parts[:2]), allow_patterns=[f"{parts[2]}*"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import secrets
 import shutil
@@ -16,14 +15,21 @@ from jitnn.ir.errors import JitnnError
 PARTIAL_SUFFIX = ".partial"
 
 
+def obstacle(path: Path) -> str | None:
+    """Why `path` must not be replaced, or cannot be made."""
+    if not path.exists():
+        return None if path.parent.is_dir() else f"there is no folder {str(path.parent)!r}"
+    if not path.is_file():
+        return "it is a folder" if path.is_dir() else "it is not a plain file"
+    return None if os.access(path, os.W_OK) else "it is read-only"
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path` if the body succeeds."""
     path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        raise OSError(errno.EINVAL, "it is a folder" if path.is_dir() else "it is not a plain file")
-    if path.exists() and not os.access(path, os.W_OK):
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    if problem := obstacle(path):
+        raise OSError(problem)
     partial = path.parent / f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}"
     try:
         with partial.open("x+b") as file:

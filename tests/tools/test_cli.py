@@ -119,6 +119,7 @@ MISTAKES = {
     "build model.onnx -i x.npz": "--output",
     "build model.onnx -i x.npz -o y.npz --target sm_1": "'sm_1'",
     "build model.onnx -i x.npz -o y.npz --dump x.npz": "folder",
+    "build model.onnx -i x.npz -o . --dump dump": "it is a folder",
     "build model.onnx -i x.npz -o model.onnx": "inputs",
     "cache --cache x.npz": "x.npz",
 }

@@ -20,7 +20,7 @@ from jitnn.ir.errors import ModelError
 
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer: fetch the model itself with 'git lfs pull'",
-    b"PK\x03\x04": "a zip archive or a PyTorch checkpoint",
+    b"PK\x03\x04": "a zip archive, a PyTorch checkpoint, or a saved engine for jitnn.load",
     b"\x80\x02": "a pickle, such as a PyTorch checkpoint",
     b"\x80\x04": "a pickle, such as a PyTorch checkpoint",
     b"\x1f\x8b": "a gzip archive",
