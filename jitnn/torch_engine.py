@@ -58,7 +58,7 @@ class TorchEngine(Engine):
         model = self.model
         if not isinstance(model, ModuleModel):
             if len(args) == 1 and isinstance(args[0], Mapping):
-                args, named = (), {**args[0], **named}
+                named, args = {**args[0], **named}, ()
             return feeds.by_name(self.inputs, args, named)
         given = Arguments(model.module, args, named)
         for name, setting in given.settings.items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitnn.frontends.base import Model
 from jitnn.ir.dtypes import Array
-from jitnn.ir.errors import ShapeError
+from jitnn.ir.errors import InputError, ShapeError
 from jitnn.ir.graph import Shape, TensorType, topological
 from jitnn.ir.index import Symbol
 from jitnn.ir.kernel import Generator
@@ -95,7 +95,7 @@ class Planner:
             try:
                 with scope.active():
                     self._trace(call, scope, _refuse_data)
-            except _NeedsData:
+            except (_NeedsData, InputError):  # The model may refuse the guessed sizes.
                 return
             except ShapeError as error:
                 if not error.at_any_size:

@@ -113,5 +113,7 @@ def decompose(overload: Any, node: Any, *, functional: bool) -> Any:
             else x
             for x in filter(_is_traced, leaves)
         ]
-        function = torch.func.functionalize(call) if functional else call
-        return make_fx(function, tracing_mode="symbolic")(*operands)
+        graph = make_fx(call, tracing_mode="symbolic")(*operands)
+        if functional:
+            graph = make_fx(torch.func.functionalize(graph), tracing_mode="symbolic")(*operands)
+        return graph

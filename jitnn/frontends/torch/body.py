@@ -42,7 +42,8 @@ class Body:
     def symbols_for(self, arguments: Sequence[Any]) -> Symbols:
         symbols = Symbols()
         symbols.learn([node.meta.get("val") for node in self.inputs], arguments)
-        return symbols
+        # The inputs have yet to be checked against sizes such as `2*s`.
+        return Symbols({size: value for size, value in symbols.items() if size.is_Symbol})
 
     def trace(self, arguments: Sequence[Any], symbols: Symbols) -> Any:
         values = dict(zip(self.inputs, arguments, strict=True))

@@ -34,7 +34,7 @@ class CapturedGraph:
         inner = wanted - {*views, *self._placeholders}
         self.results = [node for node in nodes if node in inner]
         """What the engine computes."""
-        self.body = parse(module, self.results)
+        self.body = parse(module, self.results, functional=True)
         self.orders = [
             aten.memory_order(fake) if torch.is_tensor(fake) else []
             for fake in aten.fake_of(self.results)

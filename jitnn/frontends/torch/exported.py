@@ -92,9 +92,7 @@ class ExportedModel:
             spec_of(name, self._body.outputs[position].meta["val"], self._size_names)
             for name, position in self._positions.items()
         ]
-        mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in self._body.inputs])
-        shapes = mode and mode.shape_env
-        self._guards = [shapes.replace(guard.expr) for guard in shapes.guards] if shapes else []
+        self._guards = _guards(program, [node.meta.get("val") for node in self._body.inputs])
 
     def trace(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         problem = self.misfit(inputs, least_dynamic_size=0)
@@ -167,11 +165,25 @@ class ExportedModel:
 def _parsed(program: Any) -> tuple[Any, Body]:
     """Making a graph functional takes as long as exporting it, and few graphs need it."""
     try:
-        return program, parse(program.graph_module)
+        return program, parse(program.graph_module, functional=False)
     except NeedsFunctional:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             program = program.run_decompositions({})
-        return program, parse(program.graph_module)
+        return program, parse(program.graph_module, functional=True)
+
+
+def _guards(program: Any, fakes: Sequence[Any]) -> list[Any]:
+    """What torch has assumed about the dynamic sizes, beyond their ranges."""
+    mode = torch._guards.detect_fake_mode(fakes)
+    shapes = mode and mode.shape_env
+    if not shapes:
+        return []
+    if program._guards_code and not shapes.guards:
+        # A loaded program has them only as a function, and calling that records them again.
+        given = zip(fakes, program.graph_signature.input_specs, strict=True)
+        check = getattr(program.module(), "_guards_fn", lambda *_: None)
+        check(*[fake for fake, spec in given if spec.kind == InputKind.USER_INPUT])
+    return [shapes.replace(guard.expr) for guard in shapes.guards]
 
 
 def _output_positions(program: Any, body: Body) -> dict[str, int]:

@@ -29,7 +29,7 @@ class Arguments:
     def __init__(self, module: Any, args: Sequence[Any], named: Mapping[str, Any]) -> None:
         signature = inspect.signature(module.forward)
         if len(args) == 1 and _holds_keywords(args[0], signature):
-            args, named = (), {**args[0], **named}
+            named, args = {**args[0], **named}, ()
         try:
             bound = signature.bind(*args, **named)
         except TypeError as error:
@@ -113,14 +113,7 @@ class ModuleModel(FunctionModel):
             )
             for x in tensors
         ]
-        free = [
-            {
-                a: torch.export.Dim.AUTO
-                for a, size in enumerate(x.shape)
-                if not isinstance(size, int)
-            }
-            for x in tensors
-        ]
+        free = [dict.fromkeys(_dynamic_axes(x), torch.export.Dim.AUTO) for x in tensors]
         root = _Flattened(self.module, self.example)
 
         def export(dynamic_shapes: Any) -> ExportedModel:
@@ -138,7 +131,14 @@ class ModuleModel(FunctionModel):
         return _explained(lambda: export(None), type(self.module).__name__, tensors)
 
 
-def _explained(export: Callable[[], ExportedModel], name: str, tensors: Sequence[Tensor]) -> Any:
+def _dynamic_axes(x: Tensor) -> list[int]:
+    """Torch fixes a size of 1 in any case."""
+    return [a for a, n in enumerate(x.shape) if not isinstance(n, int) and sizes.current(n) > 1]
+
+
+def _explained(
+    export: Callable[[], ExportedModel], name: str, tensors: Sequence[Tensor]
+) -> ExportedModel:
     try:
         return export()
     except JitnnError:

@@ -36,9 +36,12 @@ class NeedsFunctional(Exception):
     """The graph writes into a tensor that something else can see."""
 
 
-def parse(module: Any, outputs: Any = None) -> Body:
-    """The part of a `GraphModule` that computes `outputs`, by default its own."""
-    parser = _Parser()
+def parse(module: Any, outputs: Any = None, *, functional: bool) -> Body:
+    """The part of a `GraphModule` that computes `outputs`, by default its own.
+
+    Only one that torch has not made `functional` yet can raise `NeedsFunctional`.
+    """
+    parser = _Parser(functional)
     body = parser.body(module, outputs)
     if parser.problems:
         lines = [
@@ -50,7 +53,8 @@ def parse(module: Any, outputs: Any = None) -> Body:
 
 
 class _Parser:
-    def __init__(self) -> None:
+    def __init__(self, functional: bool) -> None:
+        self._functional = functional
         self.problems: dict[str, list[str]] = {}
         self._decomposed: dict[Hashable, Body] = {}
         self._decomposing: list[Hashable] = []
@@ -73,7 +77,12 @@ class _Parser:
             for fake in tree_leaves(aten.fake_of([node, *node.all_input_nodes])):
                 if isinstance(fake, torch.Tensor) and node.op == "call_function":
                     element_type(fake)
-            return self._step(node, needed)
+            try:
+                return self._step(node, needed)
+            except NeedsFunctional:
+                if self._functional and self._blamed is None:
+                    raise UnsupportedError("it writes into its operands") from None
+                raise
         except UnsupportedError as error:
             blamed = self._blamed or node
             reason = f"it needs {node.target}" if blamed is not node and not str(error) else error
@@ -109,17 +118,17 @@ class _Parser:
             if overload is None or not _is_private(node.args[0], node):
                 raise NeedsFunctional
         origin = (_name(overload), place_of(node))
+        picks = {user.args[1] for user in node.users if user in needed and aten.is_pick(user)}
         mapping = operator_for(overload)
         if mapping is not None:
             arguments = aten.named_arguments(overload, node.args, node.kwargs)
             bound = mapping.bind(arguments)
-            picks = [user.args[1] for user in node.users if user in needed and aten.is_pick(user)]
             enough = not mapping.first_only or not any(picks)
             if bound is not None and enough and mapping.when(aten.fake_of(arguments)):
                 return Step(node, bound, _Mapped(mapping, node), origin)
         if torch.Tag.nondeterministic_seeded in overload.tags and not overload._can_decompose():
             raise UnsupportedError(_RANDOM)
-        body = self._decomposition(overload, node)
+        body = self._decomposition(overload, node, frozenset(picks))
         fake = node.meta["val"]
 
         def action(operands: Sequence[Any], symbols: Symbols) -> Any:
@@ -127,8 +136,8 @@ class _Parser:
 
         return Step(node, aten.traced_operands(node), action, origin)
 
-    def _decomposition(self, overload: Any, node: Node) -> Body:
-        key = aten.call_key(overload, node)
+    def _decomposition(self, overload: Any, node: Node, picks: frozenset[int]) -> Body:
+        key = aten.call_key(overload, node), picks
         if key in self._decomposed:
             return self._decomposed[key]
         if key in self._decomposing or not aten.can_decompose(overload):
@@ -138,9 +147,9 @@ class _Parser:
         reported = sum(map(len, self.problems.values()))
         try:
             try:
-                body = self.body(_decomposed(overload, node, functional=False))
+                body = self.body(*_decomposed(overload, node, picks, functional=False))
             except NeedsFunctional:
-                body = self.body(_decomposed(overload, node, functional=True))
+                body = self.body(*_decomposed(overload, node, picks, functional=True))
         finally:
             self._blamed = outer
             self._decomposing.pop()
@@ -149,11 +158,16 @@ class _Parser:
         return body
 
 
-def _decomposed(overload: Any, node: Node, *, functional: bool) -> Any:
+def _decomposed(
+    overload: Any, node: Node, picks: frozenset[int], *, functional: bool
+) -> tuple[Any, Any]:
+    """The graph, and its outputs with None for those that nothing picks."""
     try:
-        return aten.decompose(overload, node, functional=functional)
+        module = aten.decompose(overload, node, functional=functional)
     except Exception as error:
         raise UnsupportedError(f"torch cannot decompose it: {first_line(error)}") from error
+    outputs = module.graph.output_node().args[0]
+    return module, [x if i in picks else None for i, x in enumerate(outputs)] if picks else outputs
 
 
 class _Mapped:

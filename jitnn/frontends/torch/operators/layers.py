@@ -11,6 +11,7 @@ from jitnn import ops
 from jitnn.frontends.torch.operators.pooling import per_axis
 from jitnn.frontends.torch.registry import Arguments, Result, operator
 from jitnn.frontends.torch.values import Operand, converted
+from jitnn.ir import sizes
 from jitnn.ir.dtypes import I64, compute_type
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
@@ -198,6 +199,26 @@ def batch_norm(
 ) -> Tensor:
     scale, shift = 1 if weight is None else weight, 0 if bias is None else bias
     return ops.batch_norm(x, mean, variance, scale, shift, epsilon=eps or epsilon)
+
+
+def _keeps_its_statistics(arguments: Arguments) -> bool:
+    return arguments["running_mean"] is None or not arguments["use_input_stats"]
+
+
+@operator("instance_norm", when=_keeps_its_statistics, ignores=("*",))
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    from_input: bool,
+    *,
+    eps: float,
+) -> Tensor:
+    if from_input:
+        return group_norm(x, weight=weight, bias=bias, eps=eps, group=sizes.fixed(x.shape[1]))
+    return batch_norm(x, weight, bias, mean, variance, eps=eps)
 
 
 @operator(

@@ -139,7 +139,8 @@ def sort(x: Tensor, *, dim: int, descending: bool) -> Sequence[Tensor]:
 
 @operator("kthvalue", needs_axis=True)
 def kth_value(x: Tensor, k: Size, dim: int, keepdim: bool) -> list[Tensor]:
-    return [ops.take(part, [k - 1] if keepdim else k - 1, dim) for part in top_k(x, k, dim, False)]
+    found = [ops.slice(part, dim, k - 1) for part in top_k(x, k, dim, False)]
+    return found if keepdim else [ops.squeeze(part, dim) for part in found]
 
 
 @operator("median.dim", needs_axis=True)

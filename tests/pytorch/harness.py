@@ -1,0 +1,63 @@
+"""What the PyTorch tests share. Eager torch is their reference."""
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from jitnn import torch_backend
+from jitnn.ir.kernel import AttentionKernel
+
+TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *x):
+        return self.function(*x)
+
+
+def assert_same(found, expected):
+    """Types and shapes too."""
+    found, expected = (
+        [x for x in tree_leaves(tree) if torch.is_tensor(x)] for tree in (found, expected)
+    )
+    assert len(found) == len(expected) > 0
+    for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        tolerance = TOLERANCES.get(theirs.dtype, 5e-5) if theirs.is_floating_point() else 0
+        torch.testing.assert_close(
+            ours,
+            theirs,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+            msg=lambda text, position=position: f"result {position}: {text}",
+        )
+
+
+def attentions(kernels):
+    return sum(isinstance(kernel.loops, AttentionKernel) for kernel in kernels)
+
+
+class Compiled:
+    """`torch.compile`, and the engines that it has made since."""
+
+    def __init__(self, function, device="cpu", **named):
+        self._earlier = torch_backend.engines()
+        self._function = torch.compile(
+            function, backend=torch_backend.backend, options={"device": device}, **named
+        )
+
+    def __call__(self, *args, **named):
+        return self._function(*args, **named)
+
+    @property
+    def engines(self):
+        return [engine for engine in torch_backend.engines() if engine not in self._earlier]
+
+    @property
+    def kernels(self):
+        (engine,) = self.engines
+        return engine.plan({x.name: np.zeros(x.shape, x.dtype) for x in engine.inputs}).kernels

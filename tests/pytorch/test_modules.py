@@ -1,0 +1,159 @@
+"""`jitnn.compile` on modules and exported programs."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+from torch.export import Dim, export
+
+import jitnn
+from jitnn.ir.errors import InputError, OptionError, ShapeError, UnsupportedError
+from tests.pytorch.harness import Function, assert_same
+
+
+def test_torch_is_imported_only_when_needed():
+    code = "import sys, jitnn; jitnn.compile(lambda x: x, 1.0); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_results_come_in_the_callers_library():
+    layer, x = nn.Linear(5, 3), randn(2, 5)
+    engine = jitnn.compile(layer, x.numpy(), device="cpu")
+
+    assert isinstance(engine(x.numpy()), np.ndarray)
+    assert_same(engine(x), layer(x))
+    assert_same(engine(randn(5, 2).copy_(x.T).T), layer(x))
+    assert_same(pickle.loads(pickle.dumps(engine))(x), layer(x))
+
+
+class Nested(nn.Module):
+    def forward(self, pair, table, double=False):
+        total = (pair[0] + pair[1] + table["bias"]) * (2 if double else 1)
+        return {"total": total, "parts": [total[0], None, total[1]], "note": object()}
+
+
+def test_nested_inputs_settings_and_named_outputs():
+    pair, table = [randn(2, 3), randn(3)], {"bias": randn(1)}
+    engine = jitnn.compile(Nested(), pair, table, double=True, device="cpu")
+
+    assert [x.name for x in engine.inputs] == ["pair.0", "pair.1", "table.bias"]
+    assert [x.name for x in engine.outputs] == ["total", "parts.0", "parts.2"]
+    assert_same(engine(pair, table, True).parts_2, Nested()(pair, table, True)["parts"][2])
+    with pytest.raises(InputError, match=r"'double' .* fixed as True"):
+        engine(pair, table, double=False)
+    with pytest.raises(OptionError, match="no option 'devise'"):
+        jitnn.compile(Nested(), pair, table, devise="cpu")
+    with pytest.raises(InputError, match="missing a required argument: 'table'"):
+        jitnn.compile(Nested(), pair)
+
+
+def test_a_branch_on_a_size_is_taken_anew():
+    module = Function(lambda x: x.sum(0) if x.shape[0] % 2 else x[1:] * x.shape[0] ** 0.5)
+    engine = jitnn.compile(module, randn(3, 4), device="cpu")
+
+    for shape in [(5, 4), (6, 4), (7, 4), (8, 4), (1, 4), (0, 4), (2, 3, 4)]:
+        x = randn(shape)
+        assert_same(engine(x), module(x))
+
+
+def test_the_shapes_option_builds_everything_up_front():
+    layer = nn.Linear(5, 3)
+    engine = jitnn.compile(layer, randn(2, 5), device="cpu", shapes={"input": [(1, 40), 5]})
+    compiled = engine.stats.kernels_compiled
+    layer.register_forward_pre_hook(lambda *_: pytest.fail("the module was traced again"))
+
+    for rows in (1, 2, 17, 40):
+        x = randn(rows, 5)
+        assert_same(engine(x), layer.forward(x))
+    assert engine.stats.kernels_compiled == compiled
+
+
+def test_weights_stay_as_they_were_when_compiled():
+    module, x = nn.Sequential(nn.Embedding(70, 9), nn.Linear(9, 70)), torch.arange(6)
+    module[1].weight = module[0].weight
+    expected = module(x)
+    engine = jitnn.compile(module, x, device="cpu")
+
+    module[0].weight.add_(1)
+    module[1].bias = nn.Parameter(randn(70))
+
+    assert_same(engine(x), expected)
+    assert_same(engine(x[:4]), expected[:4])
+
+
+def test_an_exported_program_keeps_its_ranges(device):
+    module, rows = Function(lambda a, b: a[1:].sum(0) * b[::2].sum()), Dim("rows", min=3, max=9)
+    program = export(module, (randn(4, 5), randn(8)), dynamic_shapes=[({0: rows}, {0: 2 * rows})])
+    engine = jitnn.compile(program, device=device)
+
+    assert [x.shape for x in engine.inputs] == [("x_0.0", 5), ("x_1.0",)]
+    for count in (3, 9):
+        inputs = randn(count, 5), randn(2 * count)
+        assert_same(engine(*inputs), module(*inputs))
+    for count in (2, 10):
+        with pytest.raises(InputError, match=f"x_0.0 must be from 3 to 9, not {count}"):
+            engine(randn(count, 5), randn(2 * count))
+    with pytest.raises(InputError, match="axis 0 of 'x_1' must be 8, not 7"):
+        engine(randn(4, 5), randn(7))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_an_exported_program_keeps_its_guards(saved, tmp_path):
+    module = Function(lambda x: x + 1 if x.shape[0] % 3 == 0 else x)
+    program = export(module, (randn(6),), dynamic_shapes=[({0: Dim.AUTO},)])
+    if saved:
+        torch.export.save(program, tmp_path / "program.pt2")
+        program = torch.export.load(tmp_path / "program.pt2")
+    engine = jitnn.compile(program, device="cpu")
+
+    assert_same(engine(torch.zeros(9)), torch.ones(9))
+    with pytest.raises(InputError, match="must hold"):
+        engine(randn(7))
+
+
+def test_a_branch_on_data_needs_cond():
+    module = Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]))
+    engine = jitnn.compile(module, torch.ones(3), device="cpu")
+
+    for x in (torch.ones(3), -torch.ones(3)):
+        assert_same(engine(x), x.sin() if x.sum() > 0 else x.cos())
+    with pytest.raises(UnsupportedError, match=r"test_modules.py:\d+.*torch.cond"):
+        jitnn.compile(Function(lambda x: x if x.sum() > 0 else -x), torch.ones(3))
+
+
+def test_everything_unsupported_is_in_one_error():
+    module = nn.Sequential(Function(lambda x: x.lgamma().lgamma()), Function(lambda x: x.det()))
+
+    with pytest.raises(UnsupportedError) as caught:
+        jitnn.compile(module, randn(3, 3))
+
+    _, first, second = str(caught.value).splitlines()
+    assert "lgamma" in first and "at '0' (harness.py:" in first
+    assert "det" in second and "at '1' (harness.py:" in second
+
+
+def test_a_size_that_the_module_cannot_take():
+    engine = jitnn.compile(Function(lambda x: x @ torch.ones(4, 2)), randn(3, 4), device="cpu")
+
+    with pytest.raises(ShapeError, match=r"test_modules.py:\d+\) cannot be traced for .*=5\]"):
+        engine(randn(3, 5))
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(4)], ids=["dropout", "batch norm"])
+def test_training_mode_is_refused(layer):
+    with pytest.raises(UnsupportedError, match=r"eval\(\)"):
+        jitnn.compile(layer, randn(3, 4))
+
+
+def test_a_write_into_an_input_is_announced():
+    x = randn(7)
+    original = x.clone()
+
+    with pytest.warns(UserWarning, match="writes into its input 'input'"):
+        engine = jitnn.compile(nn.ReLU(inplace=True), x, device="cpu")
+
+    assert_same([engine(x), x], [original.relu(), original])
