@@ -68,15 +68,15 @@ class Reduction(RowOp):
         return self.along(self.function, out, x, x.at)
 
     def fold(self, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array | None:
-        if arrays[0].dtype in FLOATS and self.function in ("add", "mean") and arrays[0].size:
+        (x,) = arrays
+        if x.dtype in NUMBERS and self.function in ("add", "mean") and x.size:
             total = np.sum if self.function == "add" else np.mean
-            return np.asarray(
-                total(arrays[0], self.axes, np.float64, keepdims=True), arrays[0].dtype
-            )
-        if arrays[0].dtype != object or self.function not in SIZE_FORMULAS:
+            wide = np.float64 if x.dtype in FLOATS else x.dtype
+            return np.asarray(total(x, self.axes, wide, keepdims=True), x.dtype)
+        if x.dtype != object or self.function not in SIZE_FORMULAS:
             return None
         combine = np.frompyfunc(SIZE_FORMULAS[self.function], 2, 1)
-        folded = arrays[0]
+        folded = x
         for axis in self.axes:
             folded = combine.reduce(folded, axis, keepdims=True)
         return folded

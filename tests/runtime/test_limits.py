@@ -1,0 +1,59 @@
+"""Sizes and lifetimes far beyond the usual."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import jitnn
+from jitnn import ops
+from jitnn.ops.builder import known
+from tests.runtime.models import encoder, ids
+from tests.support import run
+
+
+def test_positions_past_32_bits(device):
+    def model(x):
+        wide = ops.broadcast_to(x, (1 << 33, 3)).reshape(-1)
+        return wide[(1 << 34) + 1 :: 1 << 24], ops.arange(1 << 40, (1 << 40) + 300) - x.astype(int)[
+            0
+        ]
+
+    x = np.array([5, 6, 7], np.float32)
+    picked, counted = run(model, x, device=device)[0]
+    np.testing.assert_array_equal(picked, x[np.arange((1 << 34) + 1, 3 << 33, 1 << 24) % 3])
+    np.testing.assert_array_equal(counted, np.arange(300) + (1 << 40) - 5)
+
+
+def test_an_input_of_over_two_billion_elements():
+    x = np.zeros((1 << 31) + 1000, np.uint8)  # Untouched pages take no memory.
+    x[-3:] = 1, 2, 3
+    tail, picked = run(
+        lambda x, at: (x[-4:] + 1, x[at]), x, np.array([(1 << 31) + 998]), device="cpu"
+    )[0]
+    assert tail.tolist() == [1, 2, 3, 4] and picked.tolist() == [2]
+
+
+def test_folding_a_huge_constant_is_refused():
+    with pytest.raises(jitnn.ShapeError, match=r"at most 2\^27 steps"):
+        jitnn.compile(lambda: known(ops.arange(1 << 40).sum()), device="cpu")
+
+
+def test_many_shapes_and_many_engines_leave_memory_flat():
+    def churn(engine, lengths):
+        for rows in lengths:
+            engine(ids(rows % 40 + 1).repeat(1 + rows // 40)[: rows + 1])
+        for _ in range(3):
+            encoder("cpu").close()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    engine = encoder("cpu")
+    churn(engine, range(300, 0, -1))
+    tracemalloc.start()
+    try:
+        first, second = churn(engine, range(300)), churn(engine, range(300))
+    finally:
+        tracemalloc.stop()
+    assert second - first < 50_000
