@@ -50,6 +50,7 @@ class Job:
     fixed_sizes: dict[str, int]
     """Contenders may specialise on these values of the model's dynamic sizes."""
     precision: str
+    tolerance: float
     measure: Measure
     device: str
     threads: int

@@ -16,10 +16,13 @@ from bench.cases import Case
 from bench.feeds import Feed, dynamic_sizes, input_specs, random_feed
 from bench.job import Job, Measure
 from bench.operators import OPERATOR_SIZES, operator
-from bench.reference import reference_session, run_session
+from bench.reference import TOLERANCES, reference_session, run_session, worst_error
 from bench.work import Work, profiled_operations, weight_bytes
 
 _OPSET = 17
+_INT8_MARGIN = 1.25
+"""Two right runs of an int8 model drift apart once a rounding falls the other way. So each is
+compared with the float model, and may be this much further from it than the reference is."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Settings:
 def prepared(case: Case, settings: Settings) -> Iterator[tuple[Job, Work]]:
     original, feed = _model_and_feed(case, settings)
     half = case.precision == "float16"
+    unquantised = original
     if case.precision == "int8":
         original = _int8(case, original, settings)
     model = _derived(original, "float16", settings, _with_half_boundary) if half else original
@@ -47,6 +51,11 @@ def prepared(case: Case, settings: Settings) -> Iterator[tuple[Job, Work]]:
         expected = run_session(session, {n: x.astype(feed[n].dtype) for n, x in given.items()})
         operations = profiled_operations(Path(session.end_profiling()))
         del session
+        if case.precision == "int8":
+            quantised, expected = expected, run_session(reference_session(unquantised), feed)
+            tolerance = _INT8_MARGIN * worst_error(quantised, expected)
+        else:
+            tolerance = TOLERANCES[case.precision]
         np.savez(arrays / "inputs.npz", allow_pickle=False, **given)
         np.savez(arrays / "expected.npz", allow_pickle=False, **expected)
         outputs = _narrowed(expected) if half else expected
@@ -60,6 +69,7 @@ def prepared(case: Case, settings: Settings) -> Iterator[tuple[Job, Work]]:
             outputs={name: (x.shape, x.dtype) for name, x in outputs.items()},
             fixed_sizes={} if varies else dynamic_sizes(input_specs(original), feed),
             precision=case.precision,
+            tolerance=tolerance,
             measure=case.measure,
             device=settings.device,
             threads=settings.threads,
@@ -129,7 +139,7 @@ def _derived(
 def _int8(case: Case, original: Path, settings: Settings) -> Path:
     from onnxruntime.quantization import quantize_dynamic
 
-    given = _ready_made(f"{case.model}-int8", settings)
+    given = _ready_made(case.model, settings) and _ready_made(f"{case.model}-int8", settings)
     return given or _derived(original, "int8", settings, quantize_dynamic)
 
 

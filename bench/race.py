@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from bench.job import Job, Measure, Unavailable
-from bench.reference import TOLERANCES
 from bench.worker import Failure, Worker
 
 Result = dict[str, Any]
@@ -51,7 +50,7 @@ class Race:
         def check(name: str) -> None:
             error = max(results[name]["error"], self._worker(name).error(self.timeout))
             results[name]["error"] = error
-            if error > TOLERANCES[job.precision]:
+            if error > job.tolerance:
                 results[name] = {"status": "wrong", "reason": f"relative error {error:.1e}"}
 
         def begin(name: str) -> None:

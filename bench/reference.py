@@ -10,8 +10,8 @@ import numpy as np
 
 from bench.feeds import Feed
 
-TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
-"""For `worst_error`. In an int8 model, a rounding that falls the other way changes all after it."""
+TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
+"""For `worst_error`."""
 
 
 def reference_session(path: Path, profile: Path | None = None) -> Any:

@@ -20,10 +20,10 @@ def _mlp(x: Any, *weights: Any) -> Any:
 
 
 def _attention(*operands: Any, causal: bool = False) -> Any:
-    library = "cudnn" if jax.default_backend() == "gpu" else None
-    result = jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in operands), is_causal=causal, implementation=library
-    )
+    # The CPU back end has no float16 attention.
+    library, dtype = ("cudnn", None) if jax.default_backend() == "gpu" else (None, jnp.float32)
+    heads_inside = (jnp.asarray(x, dtype).swapaxes(1, 2) for x in operands)
+    result = jax.nn.dot_product_attention(*heads_inside, is_causal=causal, implementation=library)
     return result.swapaxes(1, 2)
 
 
