@@ -19,7 +19,7 @@ import numpy as np
 from jitnn.ir import dtypes, sizes
 from jitnn.ir.dtypes import F32, I64, Array, DType
 from jitnn.ir.errors import JitnnError, ShapeError, UnsupportedError
-from jitnn.ir.evaluate import evaluate
+from jitnn.ir.evaluate import MAX_STEPS, evaluate
 from jitnn.ir.graph import Op, Origin, TensorType, topological
 from jitnn.ir.index import Expr, Size
 from jitnn.ir.terms import walk
@@ -145,6 +145,19 @@ def _entries(x: Tensor) -> Array:
     if isinstance(x.op, Sizes):
         return np.array(x.op.entries, object).reshape(cast(Any, x.shape))
     return known(x).astype(object) if x.dtype in dtypes.INTEGERS else known(x)
+
+
+def make_constant(x: Tensor) -> None:
+    """Count x as a constant, if only its growth kept it from being one."""
+    digests: dict[Tensor, str | None] = {}
+    for value in topological([x], lambda value: not value.is_constant):
+        digests[value] = value.fingerprint
+        if not value.is_constant:
+            small = isinstance(value.size, int) and value.size <= MAX_STEPS
+            if value.needs_kernel or not (small and value.op.foldable) or _uses_sizes(value.op):
+                return
+            digests[value] = _digest(repr((value.op, [digests[v] for v in value.inputs])).encode())
+    x.fingerprint = digests[x]
 
 
 # Making tensors

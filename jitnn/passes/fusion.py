@@ -300,7 +300,8 @@ class _Fusion:
         if member is not None and member.group.kind in (Kind.MAP, Kind.ROWS):
             group = member.group
             same_rows = group.kind is Kind.MAP or group.row_axes == axes
-            return group if same_rows and member.point == group.point else None
+            if same_rows and member.point == group.point:
+                return group
         if not self.groups:
             return None
         group = self.groups[-1]

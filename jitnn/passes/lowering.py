@@ -33,12 +33,13 @@ from jitnn.ops import Tensor
 from jitnn.ops.attend import Attention
 from jitnn.ops.builder import contents
 from jitnn.ops.indexing import Sequential
-from jitnn.ops.products import Contraction
+from jitnn.ops.products import Contraction, Matmul
 from jitnn.ops.state import Append
 from jitnn.ops.statistics import ChunkSums
 from jitnn.ops.views import Bijection, Concat, Pad, Transpose, View, replaced
 from jitnn.ops.windows import Conv
 from jitnn.passes import layout
+from jitnn.passes.coded_weights import coded_element
 from jitnn.passes.fusion import Group, Kind, Partition
 from jitnn.passes.inlining import KernelBuilder, Memory, Reader, renumbered
 from jitnn.passes.layout import Order, Role, Slot, Storage
@@ -217,12 +218,16 @@ class Lowering:
         out = op.point(value, batch, row, column)
         factors = op.factors(out, unflatten(depth, depths), builder.operands(value))
         left, right = (sc.cast(factor, weights.dtype) for factor in factors)
-        if weights.is_constant:
+        coded = None
+        if weights.is_constant and isinstance(op, Matmul):
+            coded = coded_element(weights, depth, column, builder, self.weight_layout)
+        if packed := weights.is_constant and coded is None:
             right = self._packed_weight(op, weights, loops, builder)
+        right = right if coded is None else coded
         builder.computed[value] = accumulator_for(weights.dtype)
         order = layout.channels_last if isinstance(op, Conv) else layout.row_major
         stores = _placed(self._epilogue(group, builder, order(value.ndim))[0], group.point, out)
-        return MatmulKernel(*loops, left, right, stores, depths[-1], weights.is_constant, self.tf32)
+        return MatmulKernel(*loops, left, right, stores, depths[-1], packed, self.tf32)
 
     def _packed_weight(
         self, op: Contraction, weights: Tensor, loops: tuple[Var, ...], builder: KernelBuilder

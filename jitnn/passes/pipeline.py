@@ -13,6 +13,7 @@ from jitnn.ops.leaves import Input
 from jitnn.ops.views import Copy
 from jitnn.ops.windows import Conv
 from jitnn.passes.attention import recognise_attention
+from jitnn.passes.coded_weights import keep_as_weights
 from jitnn.passes.composites import recognise_composite
 from jitnn.passes.fusion import fuse
 from jitnn.passes.lowering import Lowering, Step
@@ -39,6 +40,7 @@ class Settings(NamedTuple):
 
 def simplify(outputs: Sequence[Tensor], settings: Settings) -> list[Tensor]:
     """The same results from the graph that is best to lower."""
+    keep_as_weights(outputs)
     if settings.fuse:
         outputs = rewrite(outputs, [recognise_composite, integer_product, fold_into_convolution])
         outputs = merge_projections(rewrite(outputs, [recognise_attention]))
