@@ -2,7 +2,9 @@
 
 import inspect
 import pickle
+import re
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,16 +12,21 @@ import pytest
 import torch
 
 import jitnn
-from jitnn import ops
+from jitnn import demo, ops
+from jitnn.api import load_model
+from jitnn.devices.nvrtc import NvrtcCompiler
+from jitnn.devices.offline import OfflineDevice
+from jitnn.engine import Engine
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F16, F32, I16, I32, U8
 from jitnn.ir.functions import FUNCTIONS
-from jitnn.ir.graph import Op
+from jitnn.ir.target import gpu_target
 from jitnn.ops import sorting
 from jitnn.ops.elementwise import elementwise
 from jitnn.ops.formulas import FORMULAS
 from jitnn.ops.indexing import scatter_at, take_at
-from jitnn.saved import primitives
+from jitnn.options import Options
+from jitnn.saved import loading, primitives
 from tests.tools.models import assert_close, by_onnxruntime
 
 RNG = np.random.default_rng(2)
@@ -131,13 +138,27 @@ def test_every_formula_keeps_its_meaning(dtype, tmp_path):
 
 
 def test_every_primitive_that_code_can_apply_has_a_rule():
-    def leaves(kind):
-        below = [leaf for each in kind.__subclasses__() for leaf in leaves(each)]
-        return below or [kind]
+    sources = "".join(path.read_text() for path in Path(ops.__file__).parent.glob("*.py"))
+    applied = set(re.findall(r"\b(?:apply|pointwise)\(\s*([A-Z]\w*)\(", sources))
+    only_from_onnx_or_a_decoder = {"Suppress", "Copy"}
 
-    unwritten = {kind.__name__ for kind in leaves(Op) if kind not in primitives.RULES}
-    inputs_or_from_onnx_or_passes = {"Input", "Suppress", "Copy", "Narrow"}
-    assert unwritten <= inputs_or_from_onnx_or_passes
+    assert "Matmul" in applied
+    assert applied - {kind.__name__ for kind in primitives.RULES} <= only_from_onnx_or_a_decoder
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_transformer_block_fuses_alike_after_loading(tmp_path, randn, precision):
+    layers, feed = demo.random_layers(RNG), {"x": randn(40, demo.WIDTH)}
+    target = gpu_target("sm_80")
+    device, options = OfflineDevice(target, NvrtcCompiler(target)), Options(precision=precision)
+    engine = Engine(load_model(lambda x: demo.block(x, layers), (feed["x"],)), options, device)
+    engine.save(tmp_path / "engine")
+    saved = loading.read(tmp_path / "engine")
+
+    loaded = Engine(saved.model, options, device, saved.kernels)
+
+    assert len(loaded.plan(feed).kernels) == len(engine.plan(feed).kernels)
+    assert loaded.library.binaries == saved.kernels
 
 
 def branching(x):

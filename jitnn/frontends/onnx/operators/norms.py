@@ -10,7 +10,9 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ops import Tensor
+from jitnn.ops.builder import uniform_value
 from jitnn.ops.rules import axis_of
+from jitnn.ops.views import Broadcast
 from jitnn.ops.windows import pool
 
 
@@ -20,6 +22,12 @@ def _trailing_axes(x: Tensor, axis: int) -> range:
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _unless_ones(scale: Tensor, x: Tensor) -> Tensor | None:
+    """ONNX's norms must have a scale, so one that has none is written with ones."""
+    repeated = scale.inputs[0] if isinstance(scale.op, Broadcast) else scale
+    return None if scale.shape == x.shape[-1:] and uniform_value(repeated) == 1 else scale
 
 
 def moments(x: Tensor, axes: Sequence[int], keepdims: bool) -> tuple[Tensor, Tensor]:
@@ -40,7 +48,7 @@ def layer_normalization(
     outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     axes = _trailing_axes(x, axis)
-    result = ops.layer_norm(x, scale, bias, axis=axes, epsilon=epsilon)
+    result = ops.layer_norm(x, _unless_ones(scale, x), bias, axis=axes, epsilon=epsilon)
     if not any(outputs[1:]):
         return (result,)
     mean, variance = moments(x, axes, True)
@@ -50,7 +58,8 @@ def layer_normalization(
 @operator("RMSNormalization", "SimplifiedLayerNormalization", ignores=["stash_type"])
 def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
     normal = ops.rms_norm(x, axis=_trailing_axes(x, axis), epsilon=epsilon)
-    return normal.astype(scale.dtype) * scale
+    normal = normal.astype(scale.dtype)
+    return normal if _unless_ones(scale, x) is None else normal * scale
 
 
 @operator("InstanceNormalization")
