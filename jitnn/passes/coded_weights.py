@@ -191,7 +191,7 @@ def coded_element(
         each = side_by_side(
             lambda m: np.zeros((), F32) if m.zero is None else contents(m.zero), block
         )
-        return each - F32.type(low)
+        return np.subtract(each, low, dtype=F32)
 
     def scales() -> Array:
         result = side_by_side(lambda m: contents(m.scale), block)
