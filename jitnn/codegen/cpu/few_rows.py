@@ -10,7 +10,7 @@ import itertools
 
 from jitnn.codegen.cpu.analysis import accesses
 from jitnn.codegen.cpu.builder import Value, least
-from jitnn.codegen.cpu.matmul import Matmul
+from jitnn.codegen.cpu.matmul import RUN, Matmul
 from jitnn.codegen.cpu.memory import read, write
 from jitnn.codegen.cpu.microkernel import Matrix
 from jitnn.codegen.cpu.point import Point
@@ -18,8 +18,6 @@ from jitnn.codegen.cpu.staging import Span
 from jitnn.ir.index import stride
 
 FEW_ROWS = 4
-_STREAMS = 8
-"""Rows of the right operand that are read side by side."""
 _COLUMNS = 4096
 
 
@@ -29,8 +27,7 @@ class FewRows(Matmul):
     def _block(self, point: Point, rows: Span, first: Value, last: Value) -> None:
         f, kernel = self.f, self.kernel
         height = self.rows if isinstance(self.rows, int) else FEW_ROWS
-        steps = [stride(load.offset, kernel.depth) for load in accesses([kernel.right])]
-        in_panels = self.width in steps
+        in_panels = any(stride(x.offset, kernel.column) is None for x in accesses([kernel.right]))
         group = _COLUMNS // self.width
         sums = Matrix(self.frame.scratch(height * (_COLUMNS + 16)), _COLUMNS + 16)
         with f.loop(first, last, group) as start:
@@ -46,10 +43,10 @@ class FewRows(Matmul):
                 starts = [left.at(least(row, rows.length - 1)).address for row in range(height)]
                 if in_panels:
                     for at in point.sweep(columns.var, self.width, *columns[1:]):
-                        with f.loop(0, depths.length, _STREAMS) as k:
+                        with f.loop(0, depths.length, RUN) as k:
                             self._add(at, starts, depths, k, sums, columns)
                 else:
-                    with f.loop(0, depths.length, _STREAMS) as k:
+                    with f.loop(0, depths.length, RUN) as k:
                         for at in point.sweep(columns.var, self.width, *columns[1:]):
                             self._add(at, starts, depths, k, sums, columns)
             self._epilogue(point, rows, columns, sums)
@@ -68,18 +65,17 @@ class FewRows(Matmul):
         parts = range(0, self.width, lanes)
         totals = [f.constant(0, "float", lanes)] * (len(starts) * len(parts))
 
-        def step(k: Value) -> None:
-            vector = at.at({depths.var: depths.start + k}).operand(self.kernel.right)
+        def step(k: Value, vector: Value) -> None:
             for n, (start, part) in enumerate(itertools.product(starts, parts)):
                 factor = read(start.offset(k))
                 totals[n] = micro.multiply_add(factor, vector.part(part, lanes), totals[n])
 
-        if isinstance(self.depth, int) and self.depth % _STREAMS == 0:
-            for extra in range(_STREAMS):
-                step(first + extra)
+        if self.has_whole_runs:
+            for extra, vector in enumerate(self._right_run(at, depths.start + first)):
+                step(first + extra, vector)
         else:
-            with f.loop(first, least(first + _STREAMS, depths.length), 1, totals) as k:
-                step(k)
+            with f.loop(first, least(first + RUN, depths.length), 1, totals) as k:
+                step(k, at.at({depths.var: depths.start + k}).operand(self.kernel.right))
         column = at.index(columns.var) - columns.start
         for total, (row, part) in zip(
             totals, itertools.product(range(len(starts)), parts), strict=True

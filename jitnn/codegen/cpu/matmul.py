@@ -9,7 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jitnn.codegen.cpu.analysis import accesses, is_costly, points, run_stride, task_count
+from jitnn.codegen.cpu.analysis import (
+    accesses,
+    is_contiguous,
+    is_costly,
+    points,
+    run_stride,
+    task_count,
+)
 from jitnn.codegen.cpu.arithmetic import element_of
 from jitnn.codegen.cpu.builder import Condition, Int, Value, ceil_div, least, most, select
 from jitnn.codegen.cpu.convolution import split_depth
@@ -31,7 +38,7 @@ from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Lookup, Size, Var, free_variables, stride
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, Store
 from jitnn.ir.scalar import Load, Scalar
-from jitnn.ir.terms import walk
+from jitnn.ir.terms import substitute, walk
 
 _DEPTH_BLOCK = 1024
 _LEFT_FLOATS = 48 << 10
@@ -39,6 +46,8 @@ _LEFT_FLOATS = 48 << 10
 _SUM_FLOATS = 32 << 10
 _MAX_TILES = 32
 _UNROLLED_TAPS = 25
+RUN = 8
+"""Steps of the depth for which a right operand is evaluated together."""
 _MANY_WEIGHTS = 1 << 16
 """Enough to give every thread work, even with one row."""
 
@@ -80,6 +89,7 @@ class Matmul:
             blocks = -(-self.depth // self.depth_block)
             self.depth_block = _round_up(-(-self.depth // blocks), 16)
         self.one_pass = isinstance(self.depth, int) and self.depth <= self.depth_block
+        self.has_whole_runs = isinstance(self.depth, int) and self.depth % RUN == 0
         self.tiles = min(_LEFT_FLOATS // (ROWS * self.depth_block), _MAX_TILES)
         if isinstance(self.rows, int):
             self.tiles = min(self.tiles, -(-self.rows // ROWS))
@@ -151,8 +161,7 @@ class Matmul:
         if kernel.packed:
             right = packed_address(point, kernel, panel, depths.start)
         else:
-            right = self.frame.scratch((self.depth_block + self.lanes) * self.width)
-            stage(point, kernel.right, depths, columns, Matrix(right, self.width))
+            right = self._staged_right(point, depths, columns)
         # With few rows, every other panel is multiplied along with the one before it.
         few = kernel.packed and self.rows <= HALF_ROWS
         if few is not False:
@@ -184,6 +193,27 @@ class Matmul:
                         self.micro.multiply(*operands, sums, adds, ahead, used)
             with f.when(finishes):
                 self._epilogue(point, tile, columns, sums)
+
+    def _right_run(self, point: Point, start: Int) -> Iterator[Value]:
+        """Indexed by whole runs, quantised weights visibly share their scales and their bytes."""
+        depth = self.kernel.depth
+        run = Var("depth_run", depth.extent // RUN)
+        point = point.at({run: start // RUN})
+        for extra in range(RUN):
+            yield point.operand(substitute(self.kernel.right, {depth: run * RUN + extra}))
+
+    def _staged_right(self, point: Point, depths: Span, columns: Span) -> Value:
+        right, rows = self.kernel.right, self.depth_block + self.lanes
+        panel = Matrix(self.frame.scratch(rows * self.width), self.width)
+        quantised = not isinstance(right, Load) and is_contiguous([right], columns.var, self.width)
+        if quantised and self.has_whole_runs:
+            for at in point.sweep(columns.var, self.width, *columns[1:]):
+                with self.f.loop(0, depths.length, RUN) as first:
+                    for extra, vector in enumerate(self._right_run(at, depths.start + first)):
+                        write(panel.at(first).at(extra).address, vector)
+        else:
+            stage(point, right, depths, columns, panel)
+        return panel.address
 
     def _fetch_for_epilogue(self, point: Point, rows: Span, columns: Span, due: Condition) -> None:
         """A residual's lines then arrive while the tile is multiplied."""
@@ -222,10 +252,15 @@ class Matmul:
         """Prefetches `count` rows of a panel that is yet to be staged."""
         column, depth = self.kernel.column, self.kernel.depth
         for load in self._streams([self.kernel.right], depth):
-            step, skip = stride(load.offset, depth), 1
-            if isinstance(step, int):
-                skip = max(LINE_BYTES // (step * load.buffer.dtype.itemsize), 1)
-            with self.f.loop(start, start + count, skip) as k:
+            run = Var("depth_run", depth.extent)
+            step = stride(substitute(load.offset, {depth: run * LINE_BYTES}), run)
+            # `step` elements for each 64 steps of the depth; one prefetch a line is enough.
+            skip = (
+                LINE_BYTES**2 // (step * load.buffer.dtype.itemsize)
+                if isinstance(step, int) and step
+                else 1
+            )
+            with self.f.loop(start, start + count, max(skip, 1)) as k:
                 self._fetch(point.at({column: panel * self.width, depth: k}), load)
 
     def _left(self, point: Point, rows: Span, depths: Span) -> Matrix:
