@@ -15,6 +15,7 @@ from jitnn import feeds
 from jitnn.engine import Engine
 from jitnn.frontends.torch.exported import ExportedModel
 from jitnn.frontends.torch.module import Arguments, ModuleModel
+from jitnn.frontends.torch.values import from_numpy, is_plain_host_tensor, to_numpy
 from jitnn.ir.errors import InputError
 from jitnn.options import Options
 
@@ -50,9 +51,18 @@ class TorchEngine(Engine):
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         if not all(hasattr(x, "__dlpack__") for x in (*args, *named.values())):
-            args, named = (), self.feed_for(args, named)
+            out = {"out": named.pop("out")} if "out" in named else {}
+            args, named = (), self.feed_for(args, named) | out
+        given = (*args, *named.values())
+        if given and "out" not in named and all(map(is_plain_host_tensor, given)):
+            # The engine has a shorter way for NumPy's arrays.
+            arrays = {name: to_numpy(x) for name, x in named.items()}
+            results = super().__call__(*map(to_numpy, args), **arrays)
+            if type(results) is not tuple:
+                return from_numpy(results)
+            return self._named_results._make(map(from_numpy, results))
         results = super().__call__(*args, **named)
-        return self._named_results(*results) if type(results) is tuple else results
+        return self._named_results._make(results) if type(results) is tuple else results
 
     def feed_for(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         model = self.model

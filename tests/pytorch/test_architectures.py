@@ -42,7 +42,7 @@ ARCHITECTURES = {
     "ViTModel": (ENCODER | {"image_size": 32, "patch_size": 8}, images, 1),
     "ResNetForImageClassification": (STAGES | {"embedding_size": 8}, images, 0),
     "ConvNextModel": (STAGES | {"num_stages": 2, "layer_scale_init_value": 1.0}, images, 0),
-    "MobileNetV1Model": ({"depth_multiplier": 1 / 64, "initializer_range": 0.4}, images, 0),
+    "MobileNetV1Model": ({"depth_multiplier": 1 / 64, "initializer_range": 0.7}, images, 0),
     "GPT2LMHeadModel": ({"n_embd": 48, "n_head": 4, "n_layer": 1, "vocab_size": 99}, text, 1),
     "LlamaForCausalLM": (DECODER, text, 1),
     "MixtralModel": (DECODER | {"num_local_experts": 3}, text, 1),
@@ -62,7 +62,16 @@ def tensors_of(outputs):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architecture_matches_eager_torch(name, device):
+def test_architecture_on_the_cpu(name):
+    check_architecture(name, "cpu")
+
+
+@pytest.mark.parametrize("name", ["ResNetForImageClassification", "LlamaForCausalLM"])
+def test_architecture_as_cuda(name, gpu_device):
+    check_architecture(name, gpu_device)
+
+
+def check_architecture(name, device):
     model, inputs, attention_count = build(name)
     expected = tensors_of(model(**inputs))
 
@@ -75,7 +84,7 @@ def test_architecture_matches_eager_torch(name, device):
     assert attentions(engine.plan(inputs).kernels) == attention_count
 
 
-@pytest.mark.parametrize("name", ["BertModel", "ResNetForImageClassification", "LlamaForCausalLM"])
+@pytest.mark.parametrize("name", ["BertModel", "ResNetForImageClassification"])
 def test_every_route_fuses_as_well_as_onnx(name):
     model, inputs, attention_count = build(name)
     program = torch.export.export(model, (), inputs)

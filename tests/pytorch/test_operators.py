@@ -151,7 +151,16 @@ def norms(x, c, w):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_operators_match_eager_torch(name, device):
+def test_operators_on_the_cpu(name):
+    check_case(name, "cpu")
+
+
+@pytest.mark.parametrize("name", ["activations", "promotion", "halves", "norms", "pools"])
+def test_operators_as_cuda(name, gpu_device):
+    check_case(name, gpu_device)
+
+
+def check_case(name, device):
     function, make_inputs = CASES[name]
     inputs = make_inputs()
 

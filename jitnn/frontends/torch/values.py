@@ -58,6 +58,10 @@ def as_output(x: Operand) -> Tensor:
     return x if isinstance(x, Tensor) else converted(x, _number_type(x))
 
 
+def is_plain_host_tensor(x: Any) -> bool:
+    return type(x) is torch.Tensor and x.is_cpu and x.dtype in _OUR_TYPES and not x.is_sparse
+
+
 def to_numpy(tensor: Any) -> Array:
     """Shares the memory of a tensor on the host."""
     if tensor.dtype == torch.bfloat16:
