@@ -59,7 +59,7 @@ def test_peers_that_compile_or_convert_the_model(tmp_path):
 
 
 def test_cpu_parts(tmp_path):
-    chosen = "--cases=int8|new-shape|warm|memory|(sort|scatter-rows|conv-transposed|gru) 4x32"
+    chosen = "--cases=int8|new-shape|warm|memory|(sort|scatter-rows) 37|conv-transposed 28|gru 12"
 
     cases, printed = run_small(tmp_path, "cpu", chosen, "--contenders=jitnn|onnxruntime")
 
