@@ -53,6 +53,21 @@ def test_transposes_go_through_shared_tiles(gpu_device, randn, shape, dtype):
     np.testing.assert_array_equal(actual, x.mT - y)
 
 
+def test_points_that_share_an_element_still_load_vectors(gpu_device, randn):
+    x, scales = randn(9, 96, dtype=F16), randn(9, 48, dtype=F16)
+
+    def scaled(x, scales):
+        return x * ops.reshape(ops.broadcast_to(scales[..., None], (9, 48, 2)), (9, 96))
+
+    def summed(x, scales):
+        return ops.sum(scaled(x, scales), 1)
+
+    actual, source = run_one(summed, x, scales, device=gpu_device)
+
+    assert "[e / 2]" in source
+    assert_close(actual, (wide(x) * scales.repeat(2, 1)).sum(1))
+
+
 def test_gathered_rows_are_vectors_and_a_bad_position_is_reported(gpu_device, randn):
     table, positions = randn(11, 24), np.array([3, -1, 0, 10, -11])
     engine = jitnn.compile(lambda i: ops.take(table, i, 0), positions, device=gpu_device)

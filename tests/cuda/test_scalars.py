@@ -44,7 +44,8 @@ def edge_values(dtype):
     if dtype in FLOATS:
         magnitudes = [0, 1e-42, 2e-7, 0.1, 0.5, 1, 1.5, 2.5, 9.75, 127.5, 256, 65519, 65520]
         magnitudes += [1 + 2**-11 + 2**-30, 2**31, 2**32, 2**63, 2**64, 3.4e38, np.inf]
-        return convert(np.array([np.nan, *magnitudes, *np.negative(magnitudes)]), dtype)
+        positive = np.array(magnitudes, F64)
+        return convert(np.array([np.nan, *positive, *-positive]), dtype)
     least, most = dtypes.value_range(dtype)
     bits = 8 * dtype.itemsize
     values = [0, 1, 3, bits - 1, bits, 101, -1, -3, -101, least, least + 1, most - 1, most]
@@ -130,6 +131,14 @@ def test_narrowing_reports_only_finite_values_that_overflow(gpu_device, randn, v
         engine(x)  # After an overflow, the engine goes back to float32.
 
     assert ("Math::F16" in engine.plan({"x": x}).kernels[-1].source) != overflows
+
+
+def test_nested_casts_are_not_read_as_declarations(gpu_device):
+    x = np.arange(256, dtype=np.uint8)
+
+    actual, _ = run(lambda x: (x.astype(np.int32).astype(F32) - 128) * 2, x, device=gpu_device)
+
+    np.testing.assert_array_equal(actual, (wide(x) - 128) * 2)
 
 
 def test_operators_keep_their_grouping(gpu_device, randn):

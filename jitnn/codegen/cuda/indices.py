@@ -60,6 +60,11 @@ def infix(left: Text, operator: str, right: Text, binding: Binding) -> Text:
     return Text(code, binding)
 
 
+def c_cast(type_name: str, x: Text) -> Text:
+    """Not `float(i32(x[e]))`, which can be read as a declaration."""
+    return Text(f"({type_name}){x.within(Binding.UNARY)}", Binding.UNARY)
+
+
 def all_of(conditions: Iterable[str]) -> str:
     """Empty conditions always hold."""
     return " && ".join(filter(None, conditions))
@@ -206,7 +211,7 @@ class IndexPrinter(Source):
         texts = [self._atom(atom) for atom in sorted(atoms, key=lambda atom: not atom.free)]
         if factor != 1 or not texts:
             texts.append(Text(str(factor)))
-        result = Text(f"i64({texts[0].code})") if as_int64 else texts[0]
+        result = c_cast("i64", texts[0]) if as_int64 else texts[0]
         for text in texts[1:]:
             result = infix(result, "*", text, Binding.PRODUCT)
         return result

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jitnn.codegen.cuda.indices import Binding, IndexPrinter, Text, infix
+from jitnn.codegen.cuda.indices import Binding, IndexPrinter, Text, c_cast, infix
 from jitnn.ir import dtypes
 from jitnn.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, HALVES, INTEGERS, DType
 from jitnn.ir.index import Expr, Lookup
@@ -116,11 +116,11 @@ def _convert(x: Text, source: DType, dtype: DType) -> Text:
     if source in HALVES:
         x, source = _call("to_float", [x]), F32
     if dtype in HALVES:
-        x = x if source in FLOATS else _call("float", [x])
+        x = x if source in FLOATS else c_cast("float", x)
         return _call(f"to_{type_name(dtype)}", [x])
     if source in FLOATS and dtype in INTEGERS:
         return _call(f"saturate<{type_name(dtype)}>", [x])
-    return x if source == dtype else _call(type_name(dtype), [x])
+    return x if source == dtype else c_cast(type_name(dtype), x)
 
 
 class ScalarPrinter(IndexPrinter):

@@ -123,8 +123,8 @@ class Sweep:
         moving = {x.var for x, place in self.places.items() if self.step in free_variables([place])}
 
         def for_a_run(term: Scalar) -> int:
-            if isinstance(term, Load) and self.run.is_contiguous(term):
-                return -(-self.run.width * term.dtype.itemsize // 4)
+            if share := self.run.share(term):
+                return -(-share.width * term.dtype.itemsize // 4)
             lanes = 1 if self.run.is_uniform(term) else self.run.width
             return -(-term.dtype.itemsize // 4) * lanes
 
@@ -134,11 +134,11 @@ class Sweep:
         """Declare registers for `terms`: at each step, or once if they can be computed here."""
         held: dict[Term, str] = {}
         for term in terms:
-            is_uniform = self.run.is_uniform(term)
-            element = type_name(term.dtype) if is_uniform else self.run.type(term.dtype)
+            is_uniform, share = self.run.is_uniform(term), self.run.share(term) or self.run
+            element = type_name(term.dtype) if is_uniform else share.type(term.dtype)
             declare = self.writer.variable if self.is_fixed(term) else self.array
             name = declare(element, self.writer.hint(term))
-            held[term] = name if is_uniform else self.run.lane(name)
+            held[term] = name if is_uniform else self.run.element(name, share)
         return held
 
     def fill(self, held: Held, hoisted: Held | None = None) -> None:
@@ -148,7 +148,11 @@ class Sweep:
             for term in terms:
                 assert isinstance(term, Scalar)
                 run = Run(self.run.var) if self.run.is_uniform(term) else self.run
-                self.writer.evaluate(held[term].removesuffix("[e]"), term, run)
+                target = held[term].partition("[e")[0]
+                if isinstance(term, Load) and run.width > 1 and (share := run.share(term)):
+                    self.writer.line(f"{target} = {self.writer.vector(term, share)};")
+                else:
+                    self.writer.evaluate(target, term, run)
 
         assign(term for term in held if self.is_fixed(term))
         if moving := [term for term in held if not self.is_fixed(term)]:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from jitnn.codegen.cuda.indices import Binding, Local, Text
 from jitnn.codegen.cuda.scalars import ScalarPrinter, apply, literal, type_name
 from jitnn.ir.dtypes import DType
-from jitnn.ir.index import Index, Size, Var, exact_quotient, free_variables, vector_access
+from jitnn.ir.index import Index, Size, Var, ceil_div, exact_quotient, free_variables, vector_access
 from jitnn.ir.kernel import Store
 from jitnn.ir.scalar import Conditions, Load, Reduce, Scalar
-from jitnn.ir.terms import Term, walk
+from jitnn.ir.terms import Term, substitute, walk
 
 VECTOR_BYTES = 16
 _FULLY_UNROLLED = 9
@@ -51,6 +51,22 @@ class Run(NamedTuple):
         when = access.when if isinstance(access, Load) else ()
         is_aligned = _access(access.offset, self.var, self.width) == (1, True)
         return is_aligned and self._hold_together(when)
+
+    def share(self, term: Term) -> Run | None:
+        """The elements that one aligned load of `term` brings for this run, if one is enough."""
+        if not isinstance(term, Load):
+            return None
+        if self.is_contiguous(term):
+            return self
+        # Two points may share an element, as 4-bit weights share a byte.
+        pair, odd = Local("pair", ceil_div(self.var.extent, 2)), Local("odd", 2)
+        paired, half = substitute(term, {self.var: 2 * pair + odd}), Run(pair, self.width // 2)
+        is_paired = isinstance(paired, Load) and odd not in paired.free and half.width > 1
+        return half if is_paired and half.is_contiguous(paired) else None
+
+    def element(self, name: str, share: Run) -> str:
+        """This lane's element of a vector that holds `share`."""
+        return self.lane(name) if share.width == self.width else f"{name}[e / 2]"
 
     def is_uniform(self, term: Term) -> bool:
         if self.var not in term.free or self.width == 1:
@@ -130,7 +146,7 @@ class VectorPrinter(ScalarPrinter):
             if term in in_loop or term in self.known or run.is_uniform(term):
                 return False
             if isinstance(term, Load):
-                return not run.is_contiguous(term)
+                return not run.share(term)
             return not isinstance(term, Reduce)
 
         inputs = [x for x in walk(roots, is_computed_by_lane) if isinstance(x, Scalar)]
@@ -140,8 +156,9 @@ class VectorPrinter(ScalarPrinter):
         for term in inputs:
             if isinstance(term, Reduce) and term not in in_loop:
                 in_loop[term] = self.reduce(term, run)
-            elif isinstance(term, Load) and term not in in_loop:
-                in_loop[term] = run.lane(self.let("auto", self.hint(term), self.vector(term, run)))
+            elif isinstance(term, Load) and term not in in_loop and (share := run.share(term)):
+                name = self.let("auto", self.hint(term), self.vector(term, share))
+                in_loop[term] = run.element(name, share)
         with self.unrolled("e", run.width):
             start = self.known[run.var]
             self.define(run.var, f"{start} + e", f"{start}_e")
