@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jitnn.devices.listing import list_devices as devices
     from jitnn.engine import Engine
     from jitnn.saved import load
+    from jitnn.user_ops import elementwise
 
 __all__ = [
     "Decoder",
@@ -34,6 +35,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "devices",
+    "elementwise",
     "jit",
     "load",
     "ops",
@@ -45,6 +47,7 @@ _HOMES = {
     "jit": "api",
     "Decoder": "decoding",
     "load": "saved",
+    "elementwise": "user_ops",
 }
 
 

@@ -15,7 +15,7 @@ from onnx import AttributeProto, defs
 
 from jitnn.frontends.onnx.graph import MAX_NODES, Body, Node, ordered_body
 from jitnn.frontends.onnx.reader import WeightReader
-from jitnn.frontends.onnx.registry import OPERATORS, Operator
+from jitnn.frontends.onnx.registry import OPERATORS, USER_OPERATORS, Operator
 from jitnn.frontends.onnx.types import Weight, element_type
 from jitnn.ir.errors import ModelError, UnsupportedError
 
@@ -161,7 +161,7 @@ class Parser:
             node.action = self.function(function, replace(scope, arguments=given))
             return
         node.opset = scope.opsets.get(domain, 0)
-        mapping = OPERATORS.get((domain, node.kind))
+        mapping = OPERATORS.get((domain, node.kind)) or USER_OPERATORS.get((domain, node.kind))
         schema = schema_of(_printable(domain), node.kind, node.opset)
         if schema is not None:
             _check_schema(node, given, schema)

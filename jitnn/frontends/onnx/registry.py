@@ -53,6 +53,8 @@ class Operator:
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
 """By domain and name."""
+USER_OPERATORS: dict[tuple[str, str], Operator] = {}
+"""Those that `jitnn.elementwise` has defined."""
 
 
 def operator(

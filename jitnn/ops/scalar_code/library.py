@@ -1,0 +1,195 @@
+"""The functions of Python, `math` and NumPy that scalar code may call."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitnn.ir.dtypes import F32, F64, I8, I16, I32, I64, U8, U16, U32, DType
+from jitnn.ir.errors import UnsupportedError
+from jitnn.ops import elementwise as ew
+from jitnn.ops.scalar_code.arithmetic import Arithmetic, is_float, plain
+from jitnn.ops.tensor import Tensor
+
+Rule = Callable[..., Any]
+"""Takes the `Arithmetic`, and then the call's arguments."""
+
+
+def _on_floats(function: Callable[..., Tensor]) -> Rule:
+    return lambda on, *operands: function(*[on.typed(x, on.float) for x in operands])
+
+
+def _on_numbers(function: Callable[..., Tensor]) -> Rule:
+    return lambda on, *operands: function(*on.promoted(*operands, bools=False))
+
+
+def _operator(symbol: str) -> Rule:
+    return lambda on, a, b: on.binary(symbol, a, b)
+
+
+def _logical(symbol: str) -> Rule:
+    return lambda on, a, b: on.binary(symbol, on.truth(a), on.truth(b))
+
+
+def _rounding(function: Callable[[Tensor], Tensor]) -> Rule:
+    return lambda on, x: on.whole(function, x)
+
+
+def _conversion(dtype: DType) -> Rule:
+    return lambda on, x: on.widened(x.astype(dtype))
+
+
+def _extreme(symbol: str) -> Rule:
+    """Python's: the earlier operand stays unless a later one beats it, which decides for NaN."""
+
+    def extreme(on: Arithmetic, *operands: Any) -> Any:
+        items = operands[0] if len(operands) == 1 else operands
+        return functools.reduce(lambda a, b: on.select(on.binary(symbol, b, a), b, a), items)
+
+    return extreme
+
+
+def _sum(on: Arithmetic, items: Sequence[Any], start: Any = 0) -> Any:
+    return functools.reduce(functools.partial(on.binary, "+"), items, start)
+
+
+def _round(on: Arithmetic, x: Tensor, digits: int | None = None) -> Tensor:
+    if digits is None:
+        return on.whole(ew.round, x)
+    return ew.round(on.typed(x, on.float) * 10.0**digits) / 10.0**digits
+
+
+def _clip(on: Arithmetic, x: Any, low: Any, high: Any) -> Any:
+    for bound, limit in ((low, ew.maximum), (high, ew.minimum)):
+        x = x if bound is None else limit(*on.promoted(x, bound))
+    return x
+
+
+def _sign_bit(x: Tensor) -> Tensor:
+    return ew.bitcast(x, I64 if x.dtype == F64 else I32) < 0
+
+
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    """Scaled, so that the squares cannot overflow."""
+    most, least = ew.maximum(abs(a), abs(b)), ew.minimum(abs(a), abs(b))
+    length = ew.where(most == 0, 0, most * ew.sqrt(1 + ew.square(least / most)))
+    return ew.where(ew.isinf(a) | ew.isinf(b), math.inf, length)
+
+
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    return ew.maximum(a, b) + ew.log1p(ew.exp(ew.where(a == b, 0, -abs(a - b))))
+
+
+def _copy_sign(x: Tensor, sign: Tensor) -> Tensor:
+    return ew.where(_sign_bit(sign), -abs(x), abs(x))
+
+
+_SAME_NAME = "acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 isinf isnan log1p sin "
+_SAME_NAME += "sinh sqrt tan tanh"
+_OF_FLOATS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(ew, name) for name in _SAME_NAME.split()},
+    "cbrt": lambda x: _copy_sign(abs(x) ** (1 / 3), x),
+    "copysign": _copy_sign,
+    "degrees": lambda x: x * (180 / math.pi),
+    "erfc": lambda x: 1 - ew.erf(x),
+    "exp2": lambda x: 2.0**x,
+    "fabs": ew.abs,
+    "hypot": _hypot,
+    "isfinite": lambda x: abs(x) < math.inf,
+    "log": lambda x, base=None: ew.log(x) if base is None else ew.log(x) / ew.log(base),
+    "log10": lambda x: ew.log(x) / math.log(10),
+    "log2": lambda x: ew.log(x) / math.log(2),
+    "logaddexp": _log_add_exp,
+    "radians": lambda x: x * (math.pi / 180),
+    "reciprocal": ew.reciprocal,
+    "signbit": _sign_bit,
+}
+_IN_MATH_AND_NUMPY = {
+    **{name: _on_floats(function) for name, function in _OF_FLOATS.items()},
+    **{name: _rounding(getattr(ew, name)) for name in ("ceil", "floor", "trunc")},
+    "fmod": _on_numbers(ew.fmod),
+}
+_NUMPY_OPERATORS = re.findall(
+    r"(\w+) (\S+)",
+    "add + subtract - multiply * divide / floor_divide // mod % power ** less < less_equal <= "
+    "greater > greater_equal >= equal == not_equal !=",
+)
+_RULES: dict[Any, Rule] = {
+    **{
+        getattr(module, name): rule
+        for module in (math, np)
+        for name, rule in _IN_MATH_AND_NUMPY.items()
+        if hasattr(module, name)
+    },
+    **{getattr(np, name): _operator(symbol) for name, symbol in _NUMPY_OPERATORS},
+    **{
+        getattr(np, name): _on_numbers(getattr(ew, name))
+        for name in ("abs", "maximum", "minimum", "negative", "sign", "square")
+    },
+    **{dtype.type: _conversion(dtype) for dtype in (F32, F64, I8, I16, I32, I64, U8, U16, U32)},
+    abs: _on_numbers(ew.abs),
+    bool: Arithmetic.truth,
+    divmod: lambda on, a, b: (on.binary("//", a, b), on.binary("%", a, b)),
+    float: lambda on, x: on.typed(x, on.float),
+    int: lambda on, x: on.typed(x, I64 if is_float(x) else on.integer),
+    max: _extreme(">"),
+    min: _extreme("<"),
+    pow: _operator("**"),
+    round: _round,
+    sum: _sum,
+    math.pow: _on_floats(ew.power),
+    np.clip: _clip,
+    np.logical_and: _logical("&"),
+    np.logical_not: Arithmetic.negation,
+    np.logical_or: _logical("|"),
+    np.logical_xor: _logical("^"),
+    np.rint: _rounding(ew.round),
+    np.round: _round,
+    np.where: Arithmetic.select,
+}
+_SEQUENCES = (enumerate, list, range, reversed, tuple, zip)
+MAX_ITERATIONS = 1024
+
+
+def elements(items: Any) -> tuple[Any, ...]:
+    """Of anything that a loop can run over."""
+    if isinstance(items, Tensor):
+        raise UnsupportedError("a number is not a sequence")
+    taken = tuple(plain(x) for _, x in zip(range(MAX_ITERATIONS + 1), items, strict=False))
+    if len(taken) > MAX_ITERATIONS:
+        raise UnsupportedError(f"loops are unrolled, so they run at most {MAX_ITERATIONS} times")
+    return taken
+
+
+def item(items: Any, position: Any) -> Any:
+    if isinstance(items, Tensor) or _is_traced(position):
+        raise UnsupportedError("only a sequence can be indexed, and only by a constant")
+    return plain(operator.getitem(items, position))
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Tensor) or (isinstance(x, tuple) and any(map(_is_traced, x)))
+
+
+def call_library(
+    on: Arithmetic, function: Any, args: Sequence[Any], named: Mapping[str, Any]
+) -> Any:
+    """Only functions with no effects run here, since a call while tracing happens just once."""
+    name, given = getattr(function, "__name__", type(function).__name__), (*args, *named.values())
+    if function in _SEQUENCES or function is builtins.len:
+        if any(isinstance(x, Tensor) for x in given):
+            raise UnsupportedError(f"{name} needs constants, since loops are unrolled")
+        return len(*args) if function is builtins.len else elements(function(*args, **named))
+    is_pure = function in _RULES or isinstance(function, np.ufunc)
+    if not _is_traced(given) and (is_pure or getattr(function, "__module__", "") == "math"):
+        return plain(function(*args, **named))
+    if function not in _RULES:
+        raise UnsupportedError(f"a call of {name} is not supported")
+    return _RULES[function](on, *args, **named)
