@@ -149,6 +149,7 @@ class Runner:
     def _check(self, feed: Mapping[str, Any]) -> _Checked:
         self._scheduler.require_open()
         specs = feeds.given_specs(self.inputs, self._model.optional_inputs, feed)
+        specs = [spec for spec in specs if not (spec.omittable and feed[spec.name] is None)]
         given = [feed[spec.name] for spec in specs]
         if self._seeds is not None and RANDOM_SEED.name not in feed:
             specs.append(RANDOM_SEED)
@@ -207,7 +208,7 @@ class Runner:
         """Build all that known sizes and ranges need; otherwise validate the model."""
         specs = [*self.inputs, *([] if self._seeds is None else [RANDOM_SEED])]
         declared = [spec.shape for spec in specs if spec.shape is not None]
-        if len(declared) < len(specs):
+        if len(declared) < len(specs) or any(spec.omittable for spec in specs):
             return
         shapes = [[1 if isinstance(size, str) else size for size in shape] for shape in declared]
         call = self._call(specs, shapes)

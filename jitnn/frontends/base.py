@@ -18,6 +18,8 @@ class TensorSpec:
     dtype: DType
     shape: tuple[int | str, ...] | None
     """A dynamic size is a string, and None means that even the rank is open."""
+    omittable: bool = False
+    """Whether a call may give None for this input."""
 
     def __str__(self) -> str:
         shape = "..." if self.shape is None else ", ".join(map(str, self.shape))

@@ -273,6 +273,11 @@ def leaky_relu(x: TensorLike, slope: TensorLike = 0.01) -> Tensor:
 
 
 @op
+def elu(x: TensorLike, alpha: TensorLike = 1.0) -> Tensor:
+    return where(less(x, 0), multiply(expm1(x), alpha), x)
+
+
+@op
 def square(x: TensorLike) -> Tensor:
     return multiply(x, x)
 

@@ -9,6 +9,7 @@ from jitnn.ir.dtypes import F32, U64
 from jitnn.ir.index import Size, product
 from jitnn.ops import elementwise as ew
 from jitnn.ops.creation import arange
+from jitnn.ops.reductions import argmax
 from jitnn.ops.tensor import Tensor
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
@@ -39,3 +40,10 @@ def normal(key: Tensor, shape: Sequence[Size]) -> Tensor:
     """float32, by the Box-Muller transform."""
     radius, turn = _fractions(key, shape)
     return ew.sqrt(-2 * ew.log(1 - radius)) * ew.cos(turn * math.tau)
+
+
+def categorical(key: Tensor, logits: Tensor, count: Size) -> Tensor:
+    """The largest of the logits plus Gumbel noise is a draw from their softmax."""
+    rows, classes = logits.shape
+    noise = -ew.log(-ew.log(uniform(key, (rows, count, classes))))
+    return argmax(logits.astype(F32)[:, None] + noise, -1)

@@ -224,3 +224,16 @@ def average_pool(
             "add", ones((1, 1, *x.shape[2:]), wide.dtype), size, strides, padding, dilations
         )
     return (total / count).astype(x.dtype)
+
+
+def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    """Divides by `(bias + alpha * s) ** beta`, where s sums the squares of `size` near channels."""
+    wide = x.astype(compute_type(x.dtype))
+    squares = (wide * wide).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
+    total = pool("add", squares, (size, 1), 1, [((size - 1) // 2, size // 2), 0], 1)
+    return (wide / (total.reshape(x.shape) * alpha + bias) ** beta).astype(x.dtype)
+
+
+def same_padding(size: Size, stride: Size, span: Size) -> Size:
+    """How much an axis needs in all, to give a window for every stride that starts in it."""
+    return sizes.maximum((ceil_div(size, stride) - 1) * stride + span - size, 0)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from jitnn.ir import sizes
 from jitnn.ir.errors import ShapeError
-from jitnn.ir.index import Size, ceil_div
+from jitnn.ir.index import Size
 from jitnn.ops import Tensor
 from jitnn.ops.peaks import tap_positions
-from jitnn.ops.windows import Window, padding_for_partial_window
+from jitnn.ops.windows import Window, padding_for_partial_window, same_padding
 
 AUTO_PAD = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 Pairs = list[tuple[Size, Size]]
@@ -56,9 +56,7 @@ class Geometry:
         self.padding = explicit_padding(x, () if auto_pad == "VALID" else pads)
         if auto_pad.startswith("SAME"):
             self.padding = [
-                shared_out(
-                    sizes.maximum((ceil_div(size, step) - 1) * step + span - size, 0), auto_pad
-                )
+                shared_out(same_padding(size, step, span), auto_pad)
                 for size, step, span in zip(self.extents, self.strides, self.spans, strict=True)
             ]
 

@@ -11,7 +11,7 @@ from jitnn.frontends.onnx.operators.casts import decoded
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import AnyTensor, scalar
 from jitnn.ir.dtypes import F32, F64, FLOATS, compute_type
-from jitnn.ops import Tensor
+from jitnn.ops import Tensor, elementwise
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs,
@@ -134,7 +134,7 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 
 @operator("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return ops.where(x < 0, ops.expm1(x) * alpha, x)
+    return elementwise.elu(x, alpha)
 
 
 @operator("Selu")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -10,12 +9,11 @@ from jitnn import ops
 from jitnn.frontends.onnx.registry import operator
 from jitnn.frontends.onnx.types import one_size, scalar
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import I64, compute_type
+from jitnn.ir.dtypes import I64
 from jitnn.ir.errors import ShapeError
-from jitnn.ops import Tensor
+from jitnn.ops import Tensor, regions
 from jitnn.ops.boxes import suppress
 from jitnn.ops.indexing import take_at
-from jitnn.ops.sampling import LINEAR, taps_around, total, weighted_pixels
 from jitnn.ops.sorting import flatnonzero, top_k, unravel
 
 
@@ -50,11 +48,6 @@ def non_max_suppression(
     return ops.stack([image, kind, ops.take(order.reshape(order.size), chosen)], 1)
 
 
-def _bins_and_samples(values: Tensor, axis: int) -> Tensor:
-    """[boxes, bins, samples] along one image axis, within [boxes, 1, *bins, *samples]."""
-    return ops.expand_dims(values, (1, 3 - axis, 5 - axis))
-
-
 @operator(
     "RoiAlign",
     mode=("avg", "max"),
@@ -72,46 +65,20 @@ def roi_align(
     sampling_ratio: int,
     spatial_scale: float,
 ) -> Tensor:
-    wide, centred = compute_type(x.dtype), coordinate_transformation_mode == "half_pixel"
-    corners = rois.astype(wide)[:, :, None, None] * spatial_scale - 0.5 * centred
-    taps, counts, used, visible = [], [], [], []
-    for axis, bins in enumerate((output_height, output_width)):
-        start, size = corners[:, 1 - axis], x.shape[2 + axis]
-        step = ops.clip(corners[:, 3 - axis] - start, None if centred else 1) / bins
-        count = ops.ceil(step) if sampling_ratio <= 0 else ops.full((1, 1, 1), sampling_ratio, wide)
-        sample = ops.arange(one_size(ops.maximum(count.max(), 1).astype(I64)), dtype=wide)
-        points = start + ops.arange(bins, dtype=wide)[:, None] * step
-        points = _bins_and_samples(points + (sample + 0.5) * step / ops.maximum(count, 1), axis)
-        taps.append(taps_around(ops.clip(points, 0, size - 1), LINEAR))
-        counts.append(count[:, None])
-        used.append(_bins_and_samples(sample < count, axis))
-        visible.append((points >= -1) & (points <= size))
-    terms = weighted_pixels(x.astype(wide), taps, "edge", batch_indices.reshape(-1, *[1] * 5))
-    taken, seen, samples = used[0] & used[1], visible[0] & visible[1], counts[0] * counts[1]
-    if mode == "avg":
-        result = ops.where(taken & seen, total(terms), 0).sum((4, 5)) / ops.maximum(samples, 1)
-    else:
-        values = ops.where(seen, functools.reduce(ops.maximum, terms), 0)
-        peaks = ops.where(taken, values, -math.inf).max((4, 5))
-        result = ops.where((counts[0] > 0) & (counts[1] > 0), peaks, 0)
-    return result.astype(x.dtype)
+    return regions.roi_align(
+        x,
+        rois,
+        batch_indices,
+        (output_height, output_width),
+        [spatial_scale] * 2,
+        [sampling_ratio] * 2,
+        mode=mode,
+        centred=coordinate_transformation_mode == "half_pixel",
+    )
 
 
 @operator("MaxRoiPool")
 def max_roi_pool(
     x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float
 ) -> Tensor:
-    scaled = rois[:, 1:, None, None].astype(compute_type(x.dtype)) * spatial_scale
-    corners = ops.trunc(scaled + ops.sign(scaled) * 0.5)
-    covered = []
-    for axis, bins in enumerate(pooled_shape):
-        start = corners[:, 1 - axis]
-        step = ops.maximum(corners[:, 3 - axis] - start + 1, 1) / bins
-        number = ops.arange(bins, dtype=step.dtype)[:, None]
-        pixel = ops.arange(x.shape[2 + axis], dtype=step.dtype) - start
-        within = (pixel >= ops.floor(number * step)) & (pixel < ops.ceil((number + 1) * step))
-        covered.append(_bins_and_samples(within, axis))
-    pixels = ops.take(x, rois[:, 0].astype(I64))[:, :, None, None]
-    peaks = ops.where(covered[1], pixels, -math.inf).max(5, True)
-    peaks = ops.where(covered[0], peaks, -math.inf).max((4, 5))
-    return ops.where(ops.any(covered[0], (4, 5)) & ops.any(covered[1], (4, 5)), peaks, 0)
+    return regions.roi_pool(x, rois[:, 1:], rois[:, 0], pooled_shape, [spatial_scale] * 2)

@@ -7,12 +7,10 @@ from collections.abc import Callable
 from jitnn import ops
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import one_int
-from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F64, FLOATS, I64, U64
-from jitnn.ir.errors import ShapeError
-from jitnn.ops import Tensor
+from jitnn.ops import Tensor, rearranging
 from jitnn.ops.creation import coordinates
-from jitnn.ops.indexing import cumulative, scatter_at, take_at
+from jitnn.ops.indexing import cumulative
 from jitnn.ops.rules import axis_of
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
@@ -28,23 +26,9 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return ops.take_along_axis(x, indices, axis)
 
 
-def _tuples(x: Tensor, indices: Tensor, batch: int) -> tuple[list[Tensor], range]:
-    """The columns of `indices`, shaped to broadcast over the slices that they pick; and the axes
-    of those slices, which follow the axes of the tuples."""
-    count = sizes.fixed(indices.shape[axis_of(-1, indices.ndim)])
-    rest = x.ndim - batch - count
-    if rest < 0 or not 0 <= batch < indices.ndim:
-        raise ShapeError(f"indices {indices!r} with {batch} batch axes do not fit {x!r}")
-    shape = indices.shape[:-1] + (1,) * rest
-    columns = [indices[..., column].reshape(shape) for column in range(count)]
-    return columns, range(indices.ndim - 1, len(shape))
-
-
 @operator("GatherND", takes=Takes.BITS)
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    columns, kept = _tuples(x, indices, batch_dims)
-    sources = (*range(batch_dims), *[None] * len(columns), *kept)
-    return take_at(x, sources, columns, indices.shape[:-1] + x.shape[batch_dims + len(columns) :])
+    return rearranging.gather_nd(x, indices, batch_dims)
 
 
 def _scattered(
@@ -66,12 +50,8 @@ def _scattered(
 
 @operator("ScatterND", takes=Takes.BITS, reduction=_REDUCTIONS)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    columns, kept = _tuples(x, indices, 0)
-    if not sizes.same_shape(updates.shape, indices.shape[:-1] + x.shape[len(columns) :]):
-        raise ShapeError(f"updates {updates!r} do not fit indices {indices!r} into {x!r}")
-    sources = (*[None] * len(columns), *kept)
     return _scattered(
-        lambda a, b, how: scatter_at(a, sources, columns, b, how), x, updates, reduction
+        lambda a, b, how: rearranging.scatter_nd(a, indices, b, how), x, updates, reduction
     )
 
 

@@ -13,7 +13,7 @@ from jitnn.ops import Tensor
 from jitnn.ops.builder import uniform_value
 from jitnn.ops.rules import axis_of
 from jitnn.ops.views import Broadcast
-from jitnn.ops.windows import pool
+from jitnn.ops.windows import local_response_norm
 
 
 def _trailing_axes(x: Tensor, axis: int) -> range:
@@ -113,7 +113,4 @@ def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
 
 @operator("LRN")
 def local_response(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
-    wide = x.astype(compute_type(x.dtype))
-    squares = (wide * wide).reshape(x.shape[0], 1, x.shape[1], -1)
-    total = pool("add", squares, (size, 1), 1, [((size - 1) // 2, size // 2), 0], 1)
-    return (wide / (total.reshape(x.shape) * (alpha / size) + bias) ** beta).astype(x.dtype)
+    return local_response_norm(x, size, alpha / size, beta, bias)

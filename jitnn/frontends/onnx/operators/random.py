@@ -67,10 +67,7 @@ def bernoulli(x: Tensor, *, dtype: DType | None = None, **source: Any) -> Tensor
 
 @_drawing("Multinomial")
 def multinomial(logits: Tensor, *, dtype: DType, sample_size: int, **source: Any) -> Tensor:
-    """The largest of the logits plus Gumbel noise is a draw from their softmax."""
-    rows, classes = logits.shape
-    noise = -ops.log(-ops.log(random.uniform(_key(**source), (rows, sample_size, classes))))
-    return ops.argmax(logits.astype(F32)[:, None] + noise, -1).astype(dtype)
+    return random.categorical(_key(**source), logits, sample_size).astype(dtype)
 
 
 @_drawing("Dropout")

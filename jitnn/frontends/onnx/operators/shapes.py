@@ -10,7 +10,7 @@ from jitnn.frontends.onnx.types import Ints, Traced, int_list, scalar, size_list
 from jitnn.ir import sizes
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size, ceil_div, product
-from jitnn.ops import Tensor
+from jitnn.ops import Tensor, rearranging
 from jitnn.ops.padding import pad_from_edges
 from jitnn.ops.rules import axes_of, axis_of, broadcast_shape
 
@@ -57,13 +57,7 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 @operator("Tile", takes=Takes.BITS)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    counts = size_list(repeats)
-    if len(counts) != x.ndim:
-        raise ShapeError(f"{x!r} needs {x.ndim} repeats, not {len(counts)}")
-    pairs = list(zip(counts, x.shape, strict=True))
-    spread = ops.expand_dims(x, range(0, 2 * x.ndim, 2))
-    repeated = ops.broadcast_to(spread, [size for pair in pairs for size in pair])
-    return ops.reshape(repeated, [count * size for count, size in pairs])
+    return rearranging.tile(x, size_list(repeats))
 
 
 @operator("Concat", takes=Takes.BITS)
@@ -131,19 +125,9 @@ def pad(
 
 @operator("DepthToSpace", mode=("DCR", "CRD"))
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    images, channels, height, width = x.shape
-    depth, block = channels // blocksize**2, (blocksize, blocksize)
-    if mode == "DCR":
-        x = x.reshape(images, *block, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        x = x.reshape(images, depth, *block, height, width).transpose(0, 1, 4, 2, 5, 3)
-    return x.reshape(images, depth, height * blocksize, width * blocksize)
+    return rearranging.depth_to_space(x, blocksize, mode)
 
 
 @operator("SpaceToDepth", mode=("DCR", "CRD"))
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    images, channels, height, width = x.shape
-    rows, columns = height // blocksize, width // blocksize
-    x = x.reshape(images, channels, rows, blocksize, columns, blocksize)
-    x = x.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
-    return x.reshape(images, channels * blocksize**2, rows, columns)
+    return rearranging.space_to_depth(x, blocksize, mode)
