@@ -7,6 +7,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, overload
 
 from jitnn import feeds
@@ -19,11 +20,19 @@ from jitnn.options import Options
 
 
 def load_model(source: Any, examples: tuple[Any, ...] = ()) -> Model:
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".tflite":
+        from jitnn.frontends import tflite
+
+        return tflite.load(Path(source))
     if isinstance(source, str | os.PathLike) or type(source).__name__ == "ModelProto":
         from jitnn.frontends import onnx
 
         return onnx.load(source)
     if not callable(source):
+        from jitnn.frontends.operations.building import ModelBuilder
+
+        if isinstance(source, ModelBuilder):
+            return source.traceable()
         rule = "a source must be a path, an onnx.ModelProto, a torch module or a function"
         raise ModelError(f"{rule}, not {type(source).__name__}")
     function = source.__wrapped__ if isinstance(source, Jitted) else source
@@ -40,9 +49,10 @@ def _is_from_torch(source: Any) -> bool:
 def compile(source: Any, *example_inputs: Any, **options: Any) -> Engine:
     """Validate a model, and make an engine that runs it.
 
-    `source` is the path of an ONNX file, an `onnx.ModelProto` or a `torch.export.ExportedProgram`;
-    or a `torch.nn.Module` or a function over tensors, which need example inputs. Kernels are built
-    now if the shapes are known, else at the first call.
+    `source` is the path of an ONNX or TFLite file, an `onnx.ModelProto`, a finished `nnapi` or
+    `nnrt` model, or a `torch.export.ExportedProgram`; or a `torch.nn.Module` or a function over
+    tensors, which need example inputs. Kernels are built now if the shapes are known, else at the
+    first call.
     """
     if _is_from_torch(source):
         from jitnn.torch_engine import compile_torch
@@ -50,7 +60,8 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Engine:
         return compile_torch(source, example_inputs, options)
     checked = Options.from_keywords(options)
     engine = Engine(load_model(source, example_inputs), checked)
-    if example_inputs:
+    # Examples leave out the inputs that a transform adds.
+    if example_inputs and (checked.preprocess is None or len(example_inputs) >= len(engine.inputs)):
         engine.plan(feeds.by_name(engine.inputs, example_inputs, {}))
     return engine
 

@@ -1,0 +1,1 @@
+"""Graphs of operands and operations, which NNAPI, NNRt and TFLite models all become."""

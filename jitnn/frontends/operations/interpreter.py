@@ -1,0 +1,195 @@
+"""Traces a graph of operations. Branches and loops unroll, and data that decides cuts the plan."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from jitnn import ops
+from jitnn.frontends.base import TensorSpec
+from jitnn.frontends.operations.arguments import MOVING, TAKING_STORED, Stored, one_int
+from jitnn.frontends.operations.graph import Graph, Operand, Operation, Quantization, describe
+from jitnn.frontends.operations.status import MissedDeadlineError
+from jitnn.ir import sizes
+from jitnn.ir.dtypes import FLOATS, I32, INTEGERS
+from jitnn.ir.errors import ShapeError
+from jitnn.ops import Tensor
+from jitnn.ops.builder import current_graph, known, source_operation
+
+LOOP_TIMEOUT: ContextVar[float] = ContextVar("loop timeout in seconds", default=2.0)
+Values = dict[int, Tensor]
+
+
+class GraphModel:
+    optional_inputs: Sequence[TensorSpec] = ()
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        read = {index for each in graph.operations for index in each.inputs}
+        needed = {i for each in graph.operations for i in each.inputs if i not in each.optional}
+        self.inputs: Sequence[TensorSpec] = self._specs("input", graph.inputs, read - needed)
+        self.outputs: Sequence[TensorSpec] = self._specs("output", graph.outputs, set())
+
+    def _specs(self, role: str, indices: Sequence[int], omittable: set[int]) -> list[TensorSpec]:
+        names = [self.graph.operands[index].name for index in indices]
+        if len({*names, ""}) <= len(names):
+            names = [f"{role}{position}" for position in range(len(names))]
+        specs = []
+        for name, index in zip(names, indices, strict=True):
+            operand = self.graph.operands[index]
+            axes = enumerate(operand.shape or ())
+            shape = tuple(f"{name}.{axis}" if size is None else size for axis, size in axes)
+            declared = None if operand.shape is None else shape
+            specs.append(TensorSpec(name, operand.dtype, declared, index in omittable))
+        return specs
+
+    def trace(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        return Interpreter().call(self.graph, [inputs.get(spec.name) for spec in self.inputs])
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self._frames: list[Values] = []
+        self._deadline: float | None = None
+        current_graph().live_values = lambda: [x for f in self._frames for x in f.values()]
+
+    def call(self, graph: Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        if len(inputs) != len(graph.inputs):
+            raise ShapeError(f"a sub-model takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        values = {i: x for i, x in zip(graph.inputs, inputs, strict=True) if x is not None}
+        order = graph.run_order()
+        last_read = {i: number for number in order for i in graph.operations[number].inputs}
+        self._frames.append(values)
+        for number in order:
+            operation = graph.operations[number]
+            self._apply(graph, operation, f"(operation {number})", values)
+            for index in operation.inputs:
+                if last_read[index] == number and index not in graph.outputs:
+                    values.pop(index, None)
+        self._frames.pop()
+        return [_tensor(graph, index, values) for index in graph.outputs]
+
+    def branch(
+        self, condition: Tensor, models: Sequence[Graph], values: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        return self.call(models[0 if _holds(condition) else 1], values)
+
+    def loop(self, models: Sequence[Graph], values: Sequence[Tensor]) -> list[Tensor]:
+        """The clock is the thread's own, so that compiling kernels does not count."""
+        (condition, body), outer = models, self._deadline
+        self._deadline = deadline = outer or time.thread_time() + LOOP_TIMEOUT.get()
+        state = dict(enumerate(values))
+        self._frames.append(state)
+        while _holds(self.call(condition, list(state.values()))[0]):
+            if time.thread_time() > deadline:
+                raise MissedDeadlineError(f"WHILE outlasted its timeout of {LOOP_TIMEOUT.get()} s")
+            state.update(enumerate(self.call(body, list(state.values()))))
+        self._deadline = outer
+        return list(self._frames.pop().values())
+
+    def _apply(self, graph: Graph, operation: Operation, place: str, values: Values) -> None:
+        outputs = [graph.operands[index] for index in operation.outputs]
+        if operation.mapping in (Interpreter.branch, Interpreter.loop):
+            passed = _arguments(graph, operation, lambda index: _tensor(graph, index, values))
+            results = operation.mapping(self, **passed)
+        else:
+            results = None
+        with source_operation(operation.name, place):
+            results = _compute(graph, operation, values) if results is None else results
+            if len(results) < len(outputs):
+                raise ShapeError(f"it gives {len(results)} outputs here, not {len(outputs)}")
+            for position, (index, x) in enumerate(zip(operation.outputs, results, strict=False)):
+                values[index] = _as_declared(x, outputs[position], position)
+
+
+def _holds(condition: Tensor) -> bool:
+    with source_operation("condition", "of a sub-model"):
+        return bool(one_int(condition.astype(I32)))
+
+
+def _tensor(graph: Graph, index: int, values: Values) -> Any:
+    """None for an omitted operand."""
+    value = graph.operands[index].value
+    if isinstance(value, np.ndarray):
+        return ops.constant(value, key=f"operand {index} of graph {id(graph)}")
+    return values.get(index)
+
+
+def _arguments(graph: Graph, operation: Operation, read: Callable[[int], Any]) -> dict[str, Any]:
+    def one(index: int | None) -> Any:
+        value = None if index is None else graph.operands[index].value
+        return value if index is None or isinstance(value, Graph) else read(index)
+
+    return {
+        name: [*map(one, given)] if isinstance(given, tuple) else one(given)
+        for name, given in operation.arguments.items()
+    }
+
+
+def _implied_bias(graph: Graph, operation: Operation) -> dict[int, Quantization]:
+    """An integer bias counts in steps of the input's scale times the weight's."""
+    indices = [operation.arguments.get(name) for name in ("x", "weight", "bias")]
+    operands = [graph.operands[index] for index in indices if isinstance(index, int)]
+    if len(operands) < 3 or not isinstance(indices[2], int) or operands[2].dtype not in INTEGERS:
+        return {}
+    x, weight = operands[0].quantization, operands[1].quantization
+    if x is None or weight is None:
+        return {}
+    return {indices[2]: Quantization(tuple(x.scales[0] * s for s in weight.scales), (0,))}
+
+
+@functools.cache
+def required_arguments(mapping: Callable[..., Any]) -> frozenset[str]:
+    """Those that an operation must supply."""
+    listed = inspect.signature(mapping).parameters.values()
+    names = {p.name for p in listed if p.default is p.empty and p.kind is not p.VAR_KEYWORD}
+    return frozenset(names - {"self", "outputs"})
+
+
+@functools.cache
+def _takes_outputs(mapping: Callable[..., Any]) -> bool:
+    return "outputs" in inspect.signature(mapping).parameters
+
+
+def _compute(graph: Graph, operation: Operation, values: Values) -> list[Tensor]:
+    mapping, implied = operation.mapping, _implied_bias(graph, operation)
+    outputs = [graph.operands[index] for index in operation.outputs]
+    touched = [*(graph.operands[index] for index in operation.inputs), *outputs]
+    encodings = {(x.dtype, x.quantization) for x in touched if x.quantization or x.dtype in FLOATS}
+    same_scale = len(encodings) <= 1 and all(q is None or len(q.scales) == 1 for _, q in encodings)
+
+    def read(index: int) -> Any:
+        operand, x = graph.operands[index], _tensor(graph, index, values)
+        if x is not None and operand.is_number:
+            return known(x).item()
+        if x is None or (mapping in MOVING and same_scale):
+            return x
+        stored = Stored(x, implied.get(index, operand.quantization))
+        return stored if mapping in TAKING_STORED else stored.real()
+
+    described = {"outputs": outputs} if _takes_outputs(mapping) else {}
+    result = mapping(**{**operation.attributes, **_arguments(graph, operation, read), **described})
+    results = result if isinstance(result, tuple | list) else [result]
+    return [
+        operand.quantization.stored(x, operand.dtype)
+        if operand.quantization and x.dtype in FLOATS
+        else x.astype(operand.dtype)
+        for x, operand in zip(results, outputs, strict=False)
+    ]
+
+
+def _as_declared(x: Tensor, operand: Operand, position: int) -> Tensor:
+    x = x.reshape(1) if x.ndim < operand.least_rank else x
+    if operand.shape is not None:
+        axes = zip(x.shape, operand.shape, strict=False)
+        agree = all(declared is None or sizes.equal(size, declared) for size, declared in axes)
+        if x.ndim != len(operand.shape) or not agree:
+            found, declared = sizes.describe_shape(x.shape), describe(operand.shape)
+            raise ShapeError(f"output {position} is declared as {declared}, but would be {found}")
+    return x

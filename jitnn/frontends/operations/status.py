@@ -1,0 +1,119 @@
+"""The status codes of NNRt and NNAPI, as errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from jitnn.ir.errors import DeadlineError, DeviceError, JitnnError
+
+E = TypeVar("E", bound=Enum)
+
+
+class StatusError(JitnnError):
+    status: ClassVar[str]
+    """The name of the code that the C interface returns."""
+
+
+class BadDataError(StatusError):
+    status = "BAD_DATA"
+
+
+class BadStateError(StatusError):
+    status = "BAD_STATE"
+
+
+class OutputSizeError(StatusError):
+    status = "OUTPUT_INSUFFICIENT_SIZE"
+
+
+class MissedDeadlineError(StatusError, DeadlineError):
+    status = "MISSED_DEADLINE_TRANSIENT"
+
+
+class InvalidParameterError(StatusError):
+    status = "INVALID_PARAMETER"
+
+
+class OperationForbiddenError(StatusError):
+    status = "OPERATION_FORBIDDEN"
+
+
+class InvalidFileError(StatusError):
+    status = "INVALID_FILE"
+
+
+class InvalidPathError(StatusError):
+    status = "INVALID_PATH"
+
+
+class RunTimeoutError(StatusError, DeadlineError):
+    status = "TIMEOUT"
+
+
+class DynamicShapeError(StatusError):
+    status = "DYNAMIC_SHAPE"
+
+
+class UnavailableDeviceError(StatusError, DeviceError):
+    status = "UNAVAILABLE_DEVICE"
+
+
+class FailedError(StatusError, DeviceError):
+    status = "FAILED"
+
+
+class Dialect(NamedTuple):
+    """The two interfaces have different codes for the same mistakes."""
+
+    bad_value: type[StatusError]
+    bad_order: type[StatusError]
+    late: type[StatusError]
+
+    def require(self, holds: object, message: str) -> None:
+        if not holds:
+            raise self.bad_value(message)
+
+    def member(self, kind: type[E], given: Any) -> E:
+        """From itself, its name or its number."""
+        try:
+            return kind[given] if isinstance(given, str) else kind(given)
+        except (KeyError, ValueError):
+            raise self.bad_value(f"{given!r} is not a member of {kind.__name__}") from None
+
+    def integers(self, what: str, given: Any, least: int, most: int) -> tuple[int, ...]:
+        listed = given.tolist() if isinstance(given, np.ndarray) else given
+        fits = isinstance(listed, list | tuple | range) and all(
+            isinstance(n, int | np.integer) and least <= n <= most for n in listed
+        )
+        self.require(fits, f"{what} must be integers from {least} to {most}, not {given!r}")
+        return tuple(map(int, listed))
+
+    def integer(self, what: str, given: Any, least: int, most: int) -> int:
+        fits = isinstance(given, int | np.integer) and least <= given <= most
+        self.require(fits, f"{what} must be an integer from {least} to {most}, not {given!r}")
+        return int(given)
+
+    def with_status(self, error: BaseException) -> BaseException:
+        """Gives one of the engine's own errors a status."""
+        if isinstance(error, StatusError) or not isinstance(error, JitnnError):
+            return error
+        kind = FailedError if isinstance(error, DeviceError) else self.bad_value
+        translated = (self.late if isinstance(error, DeadlineError) else kind)(str(error))
+        translated.__cause__ = error
+        return translated
+
+    @contextmanager
+    def statuses(self) -> Iterator[None]:
+        try:
+            yield
+        except JitnnError as error:
+            raise self.with_status(error) from error.__cause__
+
+
+NNAPI = Dialect(BadDataError, BadStateError, MissedDeadlineError)
+NNRT = Dialect(InvalidParameterError, OperationForbiddenError, RunTimeoutError)

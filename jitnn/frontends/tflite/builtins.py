@@ -1,0 +1,256 @@
+"""TFLite's operators, as mappings with names for their inputs and options."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jitnn import ops
+from jitnn.frontends.operations.arguments import Ints, counted, int_list, moves, one_int
+from jitnn.frontends.operations.interpreter import Interpreter
+from jitnn.frontends.operations.mappings import (
+    arithmetic,
+    detection,
+    hashing,
+    layers,
+    movement,
+    recurrent,
+)
+from jitnn.ir.dtypes import FLOATS
+from jitnn.ir.errors import UnsupportedError
+from jitnn.ops import Tensor
+from jitnn.ops.elementwise import elu
+
+Function = Callable[..., Any]
+
+
+class Builtin(NamedTuple):
+    mapping: Function
+    inputs: str
+    """`name?` is optional, `name*3` a list of three, and `name*` a list of the rest."""
+    options: Mapping[str, str]
+    """The argument that each field of the options gives. A field with none must be unset."""
+    fixed: Mapping[str, Any]
+
+
+def _op(mapping: Function, inputs: str, options: str = "", **fixed: Any) -> Builtin:
+    pairs = (word.partition("=")[::2] for word in options.split())
+    return Builtin(mapping, inputs, dict(pairs), fixed)
+
+
+def _resize(x: Tensor, size: Ints, function: Function, **how: bool) -> Any:
+    return function(x, *counted("size", int_list(size), 2), **how)
+
+
+def _select_rows(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A vector of conditions picks along the first axis."""
+    return ops.where(condition.reshape(*condition.shape, *[1] * (a.ndim - condition.ndim)), a, b)
+
+
+def _add_all(parts: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(ops.add, parts)
+
+
+def _cumsum(x: Tensor, axis: Ints, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    along, step = one_int(axis), -1 if reverse else 1
+    x = ops.moveaxis(x, along, 0)[::step]
+    x = ops.pad(x, [(int(exclusive), -int(exclusive)), *[(0, 0)] * (x.ndim - 1)])
+    return ops.moveaxis(ops.cumsum(x, 0)[::step], 0, along)
+
+
+@moves
+def _update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
+    """The starts are clamped, so that the update fits."""
+    inside = ops.constant(True)
+    for axis, (size, length) in enumerate(zip(x.shape, update.shape, strict=True)):
+        if size != length:
+            place = ops.arange(size, dtype=starts.dtype) - ops.clip(starts[axis], 0, size - length)
+            update = ops.take(update, ops.clip(place, 0, length - 1), axis)
+            inside &= ((place >= 0) & (place < length)).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return ops.where(inside, update, x)
+
+
+def _sequence_lstm(x: Tensor, cell: Sequence[Any], **settings: Any) -> Tensor:
+    if any(part is not None and part.dtype not in FLOATS for part in cell):
+        raise UnsupportedError("an LSTM with integer biases is not supported")
+    return recurrent.sequence_lstm(x, cell, **settings)[0]
+
+
+def _detections(
+    deltas: Tensor, scores: Tensor, anchors: Tensor, classes: int, **settings: Any
+) -> list[Tensor]:
+    background = scores.shape[-1] - classes
+    best, boxes, labels, counts = detection.postprocess_detections(
+        scores, deltas, anchors, background=int(background != 0), **settings
+    )
+    return [boxes, labels, best, counts]
+
+
+_ACT = "FusedActivationFunction=act"
+_SLIDING = f"Padding=scheme StrideW=stride_w StrideH=stride_h {_ACT}"
+_CONV = f"{_SLIDING} DilationWFactor=dilation_w DilationHFactor=dilation_h"
+_RESIZE = "AlignCorners=align_corners HalfPixelCenters=half_pixel"
+_UNARY: dict[str, Function] = {
+    "ABS": ops.abs,
+    "CEIL": ops.ceil,
+    "COS": ops.cos,
+    "ELU": elu,
+    "EXP": ops.exp,
+    "FLOOR": ops.floor,
+    "HARD_SWISH": arithmetic.hard_swish,
+    "LOG": ops.log,
+    "LOGICAL_NOT": ops.bitwise_not,
+    "LOGISTIC": ops.sigmoid,
+    "LOG_SOFTMAX": ops.log_softmax,
+    "NEG": ops.negative,
+    "RELU": ops.relu,
+    "RELU6": lambda x: ops.clip(x, 0, 6),
+    "RELU_0_TO_1": lambda x: ops.clip(x, 0, 1),
+    "RELU_N1_TO_1": lambda x: ops.clip(x, -1, 1),
+    "ROUND": ops.round,
+    "RSQRT": ops.rsqrt,
+    "SIGN": ops.sign,
+    "SIN": ops.sin,
+    "SQRT": ops.sqrt,
+    "SQUARE": ops.square,
+    "TANH": ops.tanh,
+    "WHERE": lambda x: ops.nonzero(x).T,
+    "ZEROS_LIKE": lambda x: ops.zeros(x.shape, x.dtype),
+}
+_BINARY: dict[str, Function] = {
+    "ATAN2": ops.atan2,
+    "BITWISE_XOR": ops.bitwise_xor,
+    "EQUAL": ops.equal,
+    "FLOOR_DIV": ops.floor_divide,
+    "FLOOR_MOD": ops.mod,
+    "GREATER": ops.greater,
+    "GREATER_EQUAL": ops.greater_equal,
+    "LESS": ops.less,
+    "LESS_EQUAL": ops.less_equal,
+    "LOGICAL_AND": ops.bitwise_and,
+    "LOGICAL_OR": ops.bitwise_or,
+    "MAXIMUM": ops.maximum,
+    "MINIMUM": ops.minimum,
+    "NOT_EQUAL": ops.not_equal,
+    "POW": ops.power,
+    "PRELU": ops.leaky_relu,
+    "RIGHT_SHIFT": ops.right_shift,
+    "SQUARED_DIFFERENCE": arithmetic.squared_difference,
+}
+_FUSED = {"ADD": ops.add, "DIV": ops.divide, "MUL": ops.multiply, "SUB": ops.subtract}
+_REDUCTIONS: dict[str, Function] = {
+    "MEAN": arithmetic.mean,
+    "REDUCE_ALL": ops.all,
+    "REDUCE_ANY": ops.any,
+    "REDUCE_MAX": ops.max,
+    "REDUCE_MIN": ops.min,
+    "REDUCE_PROD": ops.prod,
+    "SUM": ops.sum,
+}
+_POOLS: dict[str, Function] = {
+    "AVERAGE_POOL_2D": ops.average_pool,
+    "L2_POOL_2D": layers.l2_pool,
+    "MAX_POOL_2D": ops.max_pool,
+}
+
+
+def _family(functions: Mapping[str, Function], *shared: Any) -> dict[str, Builtin]:
+    return {name: _op(*shared, function=function) for name, function in functions.items()}
+
+
+BUILTINS: dict[str, Builtin] = {
+    **_family(_UNARY, arithmetic.unary, "x"),
+    **_family(_BINARY, arithmetic.binary, "a b"),
+    **_family(_FUSED, arithmetic.binary, "a b", _ACT),
+    **_family(_REDUCTIONS, arithmetic.reduce, "x axes", "KeepDims=keep"),
+    **_family(_POOLS, layers.pool, "x", f"{_SLIDING} FilterWidth=size_w FilterHeight=size_h"),
+    **_family({"ARG_MAX": ops.argmax, "ARG_MIN": ops.argmin}, arithmetic.arg_extreme, "x axis"),
+    "ADD_N": _op(_add_all, "parts*"),
+    "BATCH_MATMUL": _op(layers.matmul, "a b", "AdjX=transpose_a AdjY=transpose_b"),
+    "BATCH_TO_SPACE_ND": _op(movement.batch_to_space, "x block crops"),
+    "BROADCAST_TO": _op(movement.broadcast_to, "x shape"),
+    "CAST": _op(arithmetic.cast, "x"),
+    "CONCATENATION": _op(movement.concat, "parts*", "Axis=axis FusedActivationFunction", axis=0),
+    "CONV_2D": _op(layers.conv, "x weight bias?", _CONV, groups=None),
+    "CUMSUM": _op(_cumsum, "x axis", "Exclusive=exclusive Reverse=reverse"),
+    "DEPTHWISE_CONV_2D": _op(layers.depthwise_conv, "x weight bias?", _CONV),
+    "DEPTH_TO_SPACE": _op(movement.depth_to_space, "x", "BlockSize=block"),
+    "DEQUANTIZE": _op(movement.identity, "x"),
+    "DYNAMIC_UPDATE_SLICE": _op(_update_slice, "x update starts"),
+    "EMBEDDING_LOOKUP": _op(movement.gather, "indices x"),
+    "EXPAND_DIMS": _op(movement.expand_dims, "x axis"),
+    "FILL": _op(movement.fill, "shape value"),
+    "FULLY_CONNECTED": _op(
+        layers.fully_connected, "x weight bias?", f"{_ACT} KeepNumDims=keep_rank WeightsFormat"
+    ),
+    "GATHER": _op(movement.gather, "x indices", "Axis=axis BatchDims=batch_dims"),
+    "GATHER_ND": _op(movement.gather_nd, "x indices"),
+    "GELU": _op(arithmetic.gelu, "x", "Approximate=approximate"),
+    "HASHTABLE_LOOKUP": _op(movement.hashtable_lookup, "queries keys x"),
+    "IF": _op(
+        Interpreter.branch, "condition values*", "ThenSubgraphIndex=models ElseSubgraphIndex=models"
+    ),
+    "L2_NORMALIZATION": _op(arithmetic.l2_normalize, "x", _ACT),
+    "LEAKY_RELU": _op(ops.leaky_relu, "x", "Alpha=slope"),
+    "LOCAL_RESPONSE_NORMALIZATION": _op(
+        arithmetic.local_response, "x", "Radius=radius Bias=bias Alpha=alpha Beta=beta"
+    ),
+    "LSH_PROJECTION": _op(hashing.lsh_projection, "seeds x weights?", "Type=kind"),
+    "MIRROR_PAD": _op(movement.mirror_pad, "x pads", "Mode=mode", mode=0),
+    "ONE_HOT": _op(movement.one_hot, "indices depth on off", "Axis=axis"),
+    "PACK": _op(movement.stack, "parts*", "Axis=axis", axis=0),
+    "PAD": _op(movement.pad, "x pads"),
+    "PADV2": _op(movement.pad, "x pads value"),
+    "QUANTIZE": _op(movement.identity, "x"),
+    "RANGE": _op(movement.arange, "start limit delta"),
+    "RANK": _op(movement.rank, "x"),
+    "RESHAPE": _op(movement.reshape, "x shape?", "NewShape=shape"),
+    "RESIZE_BILINEAR": _op(_resize, "x size", _RESIZE, function=layers.resize_bilinear),
+    "RESIZE_NEAREST_NEIGHBOR": _op(_resize, "x size", _RESIZE, function=layers.resize_nearest),
+    "REVERSE_V2": _op(movement.reverse, "x axes"),
+    "SCATTER_ND": _op(movement.scatter_nd, "indices updates shape"),
+    "SELECT": _op(_select_rows, "condition a b"),
+    "SELECT_V2": _op(arithmetic.select, "condition a b"),
+    "SHAPE": _op(movement.shape_of, "x"),
+    "SLICE": _op(movement.window, "x begin size"),
+    "SOFTMAX": _op(arithmetic.softmax, "x", "Beta=beta"),
+    "SPACE_TO_BATCH_ND": _op(movement.space_to_batch, "x block pads"),
+    "SPACE_TO_DEPTH": _op(movement.space_to_depth, "x", "BlockSize=block"),
+    "SPARSE_TO_DENSE": _op(movement.sparse_to_dense, "indices shape values default"),
+    "SPLIT": _op(movement.split, "axis x"),
+    "SPLIT_V": _op(movement.split, "x lengths axis"),
+    "SQUEEZE": _op(movement.squeeze, "x", "SqueezeDims=axes"),
+    "STRIDED_SLICE": _op(
+        movement.strided_slice,
+        "x begin end strides",
+        "BeginMask=begin_mask EndMask=end_mask EllipsisMask=ellipsis_mask "
+        "NewAxisMask=new_axis_mask ShrinkAxisMask=shrink_mask Offset=end_is_length",
+    ),
+    "TILE": _op(movement.tile, "x multiples"),
+    "TOPK_V2": _op(arithmetic.top_k, "x k"),
+    "TRANSPOSE": _op(movement.transpose, "x order"),
+    "TRANSPOSE_CONV": _op(layers.transpose_conv, "shape weight x bias?", _SLIDING),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": _op(
+        _sequence_lstm,
+        "x cell*17 states*2 norms*4?",
+        f"{_ACT} CellClip=cell_clip ProjClip=projection_clip TimeMajor=time_major "
+        "DiagonalRecurrentTensors",
+    ),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": _op(
+        recurrent.sequence_rnn, "x cell*4", f"{_ACT} TimeMajor=time_major"
+    ),
+    "UNPACK": _op(movement.unstack, "x", "Axis=axis", axis=0),
+    "WHILE": _op(Interpreter.loop, "values*", "CondSubgraphIndex=models BodySubgraphIndex=models"),
+}
+CUSTOM: dict[str, Builtin] = {
+    "TFLite_Detection_PostProcess": _op(
+        _detections,
+        "deltas scores anchors",
+        "y_scale=divisors x_scale=divisors h_scale=divisors w_scale=divisors num_classes=classes "
+        "use_regular_nms=per_class max_detections=most max_classes_per_detection=classes_per_box "
+        "detections_per_class=most_per_class nms_score_threshold=least_score nms_iou_threshold=iou",
+        per_class=False,
+        most_per_class=100,
+    )
+}
