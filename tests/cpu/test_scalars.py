@@ -23,7 +23,7 @@ def samples(dtype):
     if dtype in FLOATS:
         sizes = [0, 1e-45, 1e-39, 3e-8, 6e-5, 0.3, 0.5, 1, 1.5, 2.5, 7, 127.9, 255.5, 65519, 65520]
         sizes += [1 + 2**-11 + 2**-40, 1 + 2**-8, 2**31, 2**32, 2**63, 2**64, 3.4e38, np.inf]
-        return convert(np.array([*sizes, *[-x for x in sizes], -0.0, np.nan]), dtype)
+        return convert(np.array([*sizes, *[-x for x in sizes], -0.0, np.nan], F64), dtype)
     low, high = dtypes.value_range(dtype)
     bits = 8 * dtype.itemsize
     numbers = [0, 1, 2, 7, bits - 1, bits, 100, -1, -2, -7, low, low + 1, high, high - 1, high // 3]
