@@ -126,6 +126,8 @@ def _is_array(argument: Any) -> bool:
 
 def _setting(argument: Any) -> Any:
     """0.0 and -0.0 are equal, and NaN is not equal to itself."""
+    if isinstance(argument, tuple):
+        return tuple((type(item), _setting(item)) for item in argument)
     return repr(argument) if isinstance(argument, float) else argument
 
 

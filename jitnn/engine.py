@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 from jitnn import feeds
+from jitnn.batching import Batcher, ByLength
 from jitnn.devices.base import Device
 from jitnn.frontends.base import Model, TensorSpec
 from jitnn.ir.errors import OptionError
@@ -42,6 +43,10 @@ class Engine:
         device: Device | None = None,
         binaries: Mapping[str, bytes] | None = None,
     ) -> None:
+        if options.preprocess is not None:
+            from jitnn.transforms.model import with_transforms
+
+            model, options = with_transforms(model, options)
         self.model, self.options = model, options
         self.stats = Stats()
         cache = DiskCache(options.cache_folder)
@@ -91,8 +96,20 @@ class Engine:
         call = self._runner.deferred(feed)
         return self._dispatcher.submit(lambda: self._named(call()), priority, timeout)
 
-    def map(self, feeds: Iterable[Feed]) -> Iterator[dict[str, Any]]:
-        """`run` on each feed, in order, with the next ones' copies and kernels under way."""
+    def map(
+        self, feeds: Iterable[Feed], batching: ByLength | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """`run` on each feed, in order, with the next ones' copies and kernels under way.
+
+        With `batching`, each feed and each result is one example, which has no batch axis.
+        """
+        if batching is None:
+            return self._pipelined(feeds)
+        if not isinstance(batching, ByLength):
+            raise OptionError(f"batching must be a jitnn.ByLength, not {batching!r}")
+        return Batcher(self, batching).map(feeds)
+
+    def _pipelined(self, feeds: Iterable[Feed]) -> Iterator[dict[str, Any]]:
         pending: deque[Future[dict[str, Any]]] = deque()
         try:
             for future in self._submitted(feeds):

@@ -30,6 +30,7 @@ class Options:
     keep_wide: Collection[str] = ()
     gpu_features: Collection[str] = ()
     cache: str | os.PathLike[str] | bool | None = None
+    preprocess: Any = None
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Options:

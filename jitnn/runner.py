@@ -143,8 +143,15 @@ class Runner:
 
     def _buffers(self, out: Any, placement: Placement, checked: _Checked) -> list[Any]:
         specs = self._model.outputs
-        wanted = zip(specs, placement.outputs, feeds.in_order(specs, out), strict=True)
-        return [feeds.output_buffer(s, shape, x, checked.on_gpu) for s, (shape, _), x in wanted]
+        buffers = []
+        for spec, (shape, dtype), x in zip(
+            specs, placement.outputs, feeds.in_order(specs, out), strict=True
+        ):
+            # A traced function's result may have another type at another shape.
+            written = spec.dtype if feeds.stored_type(spec.dtype) == dtype else dtype
+            wanted = dataclasses.replace(spec, dtype=written)
+            buffers.append(feeds.output_buffer(wanted, shape, x, checked.on_gpu))
+        return buffers
 
     def _check(self, feed: Mapping[str, Any]) -> _Checked:
         self._scheduler.require_open()

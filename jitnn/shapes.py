@@ -9,14 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jitnn.frontends.base import TensorSpec
-from jitnn.ir.errors import OptionError
+from jitnn.ir.errors import OptionError, ShapeError
 from jitnn.ir.index import Extent, FloorDiv, Size, Sum, Symbol
-from jitnn.ir.sizes import Guard
+from jitnn.ir.sizes import Guard, SizeValues
 from jitnn.ir.terms import walk
 
 Range = tuple[int, int]
 """Inclusive."""
 MAX_PLANS = 256
+_MAX_PARTS = 100_000
 
 
 def _range(name: str, given: Any) -> Range:
@@ -113,14 +114,34 @@ def _holds_throughout(guard: Guard, box: Sequence[Range]) -> bool:
 
 
 def cover(box: Sequence[Range], guards_at: Callable[[list[int]], Sequence[Guard]]) -> None:
-    """Call `guards_at` on enough points that one's guards hold at every point of the box."""
-    pending, plans = [list(box)], set()
-    while pending:
+    """Call `guards_at` on enough points that one's guards hold at every point of the box.
+
+    The model may refuse some of the points, such as two lengths that must be equal and are not.
+    """
+    pending, plans, refusals = [list(box)], set(), list[ShapeError]()
+
+    def guards_of(point: list[int]) -> Sequence[Guard]:
+        values = SizeValues(point)
+        refusal = next((error for error in refusals if values.satisfy(error.guards)), None)
+        try:
+            guards = guards_at(point) if refusal is None else refusal.guards
+        except ShapeError as error:
+            refusals.append(error)
+            return error.guards
+        if refusal is None:
+            plans.add(tuple(guards))
+        return guards
+
+    for visited in itertools.count():
+        if not pending:
+            break
         part = pending.pop()
-        guards = guards_at([high for _, high in part])
-        plans.add(tuple(guards))
-        if len(plans) > MAX_PLANS:
-            raise OptionError(f"option shapes needs over {MAX_PLANS} plans: narrow its ranges")
+        guards = guards_of([high for _, high in part])
+        if len(plans) + len(refusals) > MAX_PLANS or visited > _MAX_PARTS:
+            raise OptionError(
+                f"option shapes needs over {MAX_PLANS} plans, or cuts its ranges into too many "
+                "parts: narrow them, and give sizes that are equal one name"
+            )
         open_guards = [guard for guard in guards if not _holds_throughout(guard, part)]
         axes = {t.number for t in walk(open_guards) if isinstance(t, Symbol)}
         axes = {axis for axis in axes if part[axis][0] < part[axis][1]}
@@ -132,3 +153,5 @@ def cover(box: Sequence[Range], guards_at: Callable[[list[int]], Sequence[Guard]
                 [*part[:axis], half, *part[axis + 1 :]]
                 for half in ((low, middle), (middle + 1, high))
             ]
+    if not plans:
+        raise refusals[0]

@@ -1,5 +1,8 @@
 """The errors that bad input or a missing dependency causes. Our own bugs are assertions."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class JitnnError(Exception):
     """Base of every error that bad input causes."""
@@ -18,6 +21,8 @@ class ShapeError(JitnnError):
 
     at_any_size = False
     """Whether the operation failed without asking about any dynamic size."""
+    guards: Sequence[Any] = ()
+    """Sizes that satisfy these fail in the same way."""
 
 
 class InputError(JitnnError):

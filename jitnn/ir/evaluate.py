@@ -60,7 +60,11 @@ def evaluate_scalar(root: sc.Scalar, given: Mapping[Any, Array], axes: Sequence[
     terms = walk([root], lambda term: term not in given)
     variables = list(dict.fromkeys([*axes, *(term for term in terms if isinstance(term, Var))]))
     extents = [sizes.fixed(var.extent) for var in variables]
-    _check_work(math.prod(extents), sum(array.size for array in given.values()))
+    grids = {
+        term.free.union(term.axes) if isinstance(term, sc.Reduce) else term.free for term in terms
+    }
+    largest = max(math.prod(sizes.fixed(var.extent) for var in grid) for grid in grids)
+    _check_work(largest, sum(array.size for array in given.values()))
     known: dict[Any, Any] = dict(given)
     known.update(zip(variables, np.indices(extents, sparse=True), strict=True))
     with np.errstate(all="ignore"):

@@ -57,11 +57,24 @@ class Expr(Term):
     def __index__(self) -> int:
         return int(_sizes().fixed(self))
 
+    def __truediv__(self, divisor: Any) -> Any:
+        return int(self) / divisor
+
+    def __rtruediv__(self, dividend: Any) -> Any:
+        return dividend / int(self)
+
+    def __pow__(self, exponent: Any) -> Any:
+        return int(self) ** exponent
+
     def __add__(self, other: Index) -> Index:
-        return _add(self, other) if isinstance(other, Index) else NotImplemented
+        if isinstance(other, Index):
+            return _add(self, other)
+        return int(self) + other if isinstance(other, float | np.number) else NotImplemented
 
     def __mul__(self, other: Index) -> Index:
-        return _multiply(self, other) if isinstance(other, Index) else NotImplemented
+        if isinstance(other, Index):
+            return _multiply(self, other)
+        return int(self) * other if isinstance(other, float | np.number) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__

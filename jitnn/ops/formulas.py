@@ -73,13 +73,11 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
             root = select(call("eq", base, -math.inf), math.inf, call("sqrt", base) + 0)
             return root if exponent.value == 0.5 else 1 / (base if exponent.value == -1 else root)
         return call("pow", base, exponent)
-    # Square and multiply. Past seven bits of exponent, only 0, 1 and -1 do not overflow.
-    one = const(1, base.dtype)
-    result, square = select(call("ne", exponent & 1, 0), base, one), base
-    for bit in range(1, 7):
-        square = square * square
-        chosen = exponent > 63 if bit == 6 else call("ne", exponent & (1 << bit), 0)
-        result = select(chosen, result * square, result)
+    result: Scalar = const(1, base.dtype)
+    square = base
+    for bit in range(8 * base.dtype.itemsize):
+        chosen = call("ne", call("shr", exponent, bit) & 1, 0)
+        result, square = select(chosen, result * square, result), square * square
     vanishes = (exponent < 0) & call("ne", call("abs", base), 1)
     return select(vanishes, const(0, base.dtype), result)
 

@@ -121,6 +121,10 @@ def matmul(a: TensorLike, b: TensorLike, *, dtype: DType | None = None) -> Tenso
         return squeeze(matmul(a, expand_dims(b, 1), dtype=dtype), -1)
     if a.ndim == 1:
         return squeeze(matmul(expand_dims(a, 0), b, dtype=dtype), -2)
+    if a.shape[-1] == 1 and b.shape[-2] == 1:
+        # With nothing to sum it is no matrix product, and no precision narrows it. Rotary
+        # embeddings make their angles this way.
+        return a.astype(dtype) * b.astype(dtype)
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     a, b = (reshape(x, aligned_shape(x.shape[:-2], batch) + x.shape[-2:]) for x in (a, b))
     return apply(Matmul(dtype), a, b)

@@ -38,7 +38,9 @@ from jitnn.passes.storage_rules import (
 
 MAX_MEMBERS = 96
 MAX_FLOATING_DEPTH = 32
-"""These two bound the size of a kernel, and so keep compile time linear in the graph's."""
+MAX_REGROUPINGS = 6
+"""These bound the size of a kernel, and so keep compile time linear in the graph's."""
+_TANGLED = "its index has been through too many reshapes"
 
 
 class Kind(Enum):
@@ -115,6 +117,13 @@ def _is_row_op(value: Tensor) -> bool:
     return 0 not in shape and any(shape[axis] != 1 for axis in value.op.axes)
 
 
+def _regroups(value: Tensor) -> bool:
+    """Whether a reshape merges or splits axes."""
+    if not isinstance(value.op, Reshape):
+        return False
+    return [n for n in value.shape if n != 1] != [n for n in value.inputs[0].shape if n != 1]
+
+
 def _anchor_kind(value: Tensor) -> Kind | None:
     if uses_matrix_kernel(value):
         return Kind.MATMUL
@@ -141,6 +150,8 @@ class _Fusion:
         """The last group that each value needs to have run."""
         self.floating: dict[Tensor, tuple[int, int]] = {}
         """The cost and the depth of each floating value."""
+        self.regroupings: dict[Tensor, int] = {}
+        """The reshapes that each value's index has been through, each of which may double it."""
 
     def _results(self) -> list[Tensor]:
         """The values that pass between source operations. A reshape moves no data."""
@@ -206,6 +217,11 @@ class _Fusion:
         member.group.members.append(value)
         self.members[value] = member
         self.latest[value] = member.group
+        followed = [] if member.follows is None else [member.follows]
+        self.regroupings[value] = self._regroupings_of(value, followed)
+
+    def _regroupings_of(self, value: Tensor, sources: Sequence[Tensor]) -> int:
+        return _regroups(value) + max((self.regroupings.get(x, 0) for x in sources), default=0)
 
     def _last_needed(self, values: Sequence[Tensor]) -> Group | None:
         needed = [group for value in values if (group := self.latest[value]) is not None]
@@ -220,9 +236,12 @@ class _Fusion:
         separate = value.origins[:1] != group.anchor.origins[:1] and not self.across_operations
         if separate and not isinstance(value.op, Reshape):
             return "fusion is turned off"
-        last = self._last_needed([x for x in value.inputs if not any(x is y for y in inside)])
-        if last is group:
+        outside = [x for x in value.inputs if not any(x is y for y in inside)]
+        if any(self.latest[x] is group for x in outside):
             return "it also needs elements that other threads of this kernel produce"
+        if _regroups(value) and self._regroupings_of(value, inside) > MAX_REGROUPINGS:
+            return _TANGLED
+        last = self._last_needed(outside)
         if last is not None and last.position > group.position:
             if group.has_readers:
                 return "its other operand comes from a later kernel"
@@ -330,6 +349,9 @@ class _Fusion:
         reason = reason_to_store(value, cost, self.demands[value])
         if depth > MAX_FLOATING_DEPTH or cost > 8 * MAX_MEMBERS:
             reason = "the kernel that reads it would grow too large"
+        self.regroupings[value] = self._regroupings_of(value, value.inputs)
+        if self.regroupings[value] > MAX_REGROUPINGS:
+            reason = _TANGLED
         if reason is None and value not in self.delivered:
             self.floating[value] = cost, depth
             self.latest[value] = self._last_needed(value.inputs)

@@ -83,6 +83,9 @@ class Planner:
         """Without `inputs`, gives None for a model whose sizes depend on data."""
         route = self._follow(call, inputs)
         if route is None:
+            first = _accepting(self._stages.get(call.signature, []), call.symbols)
+            if inputs is None and first is not None and first.probe_gives_sizes is not None:
+                return None
             with self._lock:
                 route = self._follow(call, inputs) or self._build(call, inputs)
         return route
@@ -164,6 +167,9 @@ class Planner:
                 scope.guards.clear()
                 try:
                     trace = self._trace(call, scope, _refuse_data)
+                except ShapeError as error:
+                    error.guards = list(scope.guards)
+                    raise
                 except _NeedsData:
                     return (
                         None if inputs is None else self._build_in_stages(call, route, candidates)

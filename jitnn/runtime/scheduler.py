@@ -126,7 +126,7 @@ class Scheduler:
                 if self._budget is None:
                     return self._run_resident(placement, inputs, outputs)
         except OutOfMemoryError as error:
-            self._start_streaming(error)
+            self._start_streaming(error, placement)
         if not placement.copies:
             raise NeedsHostArrays
         placement = self.placement(placement.stage, placement.size_of.symbols, False)
@@ -160,18 +160,23 @@ class Scheduler:
         finally:
             idle.append(lane)
 
-    def _start_streaming(self, cause: OutOfMemoryError) -> None:
+    def _start_streaming(self, cause: OutOfMemoryError, wanted: Placement | None = None) -> None:
         """Take back all device memory, once the calls in flight have ended, to use as a budget."""
         if self.device.shares_host_memory or self._bindings:
             raise cause
         with self._gate.alone():
             if self._budget is None:
+                room = self.device.free_bytes() + self.memory.held_bytes
+                room -= room // 16  # Leave some for the driver.
+                budget = room if self.memory.limit is None else min(room, self.memory.limit)
+                budget -= budget % ALIGNMENT
+                if wanted is not None:
+                    # A call that would fail in any case must not slow all the later ones.
+                    BudgetPlacement(wanted.stage, wanted.size_of.symbols, budget)
                 self._drop_lanes()
                 self.weights.release()
                 self.memory.trim()
-                free = self.device.free_bytes() * 15 // 16  # Leave some for the driver.
-                limit = free if self.memory.limit is None else min(free, self.memory.limit)
-                self._budget = limit - limit % ALIGNMENT
+                self._budget = budget
 
     def _drop_lanes(self) -> None:
         for idle in self._idle.values():

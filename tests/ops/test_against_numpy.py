@@ -48,7 +48,7 @@ CASES = {
     "float floor divide": (lambda a, b: a // b, None, X, Y),
     "mod": (lambda a, b: a % b, None, WHOLE, NONZERO),
     "true divide": (lambda a, b: a / b, None, WHOLE, NONZERO),
-    "integer power": (lambda a, b: a ** abs(b), None, WHOLE, NONZERO),
+    "integer power": (lambda a, b: a ** (abs(b) * 43), None, WHOLE, NONZERO),
     "comparisons": (lambda x, y: ((x > y) & (x != 0)) ^ ~(y <= 0.3), None, X, Y),
     "basic indexing": (lambda x: x[1:, None, ..., ::-2][:, :, -1], None, X),
     "array indexing": (lambda x, i: x[:, i[0, 0], i[1]], None, X, PICKS),

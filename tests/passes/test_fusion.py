@@ -155,3 +155,37 @@ def test_float16_overflow_widens_that_operation_and_says_so(device, randn, culpr
     remedy = [kernels[-1].nodes[0]]
     again = run(model, x, device=device, precision="float16", keep_wide=remedy)[0]
     np.testing.assert_array_equal(again, result)
+
+
+def test_a_misaligned_read_of_the_same_kernel_stays_out_of_it(device, randn):
+    def model(f, x, y):
+        product = x @ w
+        return f.where(product > 0, product.T, y.sum(-1, keepdims=True))
+
+    x, y, w = randn(8, 8), randn(8, 40), randn(8, 8)
+    assert_close(run(lambda x, y: model(ops, x, y), x, y, device=device)[0], model(np, x, y))
+
+
+def test_an_outer_product_is_never_narrowed(device):
+    positions, rates = np.arange(2000, dtype=np.float32)[None], np.float32([[1], [0.37]])
+    result, _ = run(lambda x: ops.cos(rates @ x), positions, device=device, precision="bfloat16")
+    assert_close(result, np.cos(rates * positions))
+
+
+def test_a_long_run_of_shuffles_keeps_its_indices_small(randn):
+    def shuffled(x):
+        for rows in (2, 7, 3, 5, 6, 35) * 5:
+            x = x.reshape(rows, -1).T
+        return x
+
+    x = randn(210)
+    result, kernels = run(shuffled, x, device="cpu")
+    assert max(len(kernel.loops.terms) for kernel in kernels) < 500
+    np.testing.assert_array_equal(result, shuffled(x))
+
+
+def test_a_norm_of_a_large_constant_is_folded(randn):
+    table, x = randn(512, 768), randn(768)
+    result, (kernel,) = run(lambda x: ops.layer_norm(table) + x, x, device="cpu")
+    assert kernel.name == "k_add"
+    assert_close(result, support.layer_norm(table.astype(np.float64)) + x)

@@ -50,7 +50,7 @@ class EmulatedArray:
 
     def __init__(self, device, shape, dtype):
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
-        size = int(np.prod(shape)) * self.dtype.itemsize
+        size = self.nbytes = int(np.prod(shape)) * self.dtype.itemsize
         self.data = SimpleNamespace(ptr=device.allocate(size))
         self.peek = np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(self.data.ptr))
 
@@ -90,6 +90,9 @@ def test_device_arrays_never_cross_to_the_host(monkeypatch):
     call.wait()
     assert_close(out.peek, expected(ids(30, 1)))
     assert engine.stats.bytes_to_device == uploaded and engine.stats.bytes_to_host < 100
+    given.data.ptr = out.data.ptr + 256
+    with pytest.raises(jitnn.InputError, match="must not overlap"):
+        engine.bind([given], [out])
 
 
 @pytest.mark.gpu

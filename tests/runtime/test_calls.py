@@ -187,3 +187,33 @@ def test_a_traced_function_may_branch_and_loop_on_a_dynamic_size():
     engine = jitnn.compile(model, [1.0] * 6, device="cpu", shapes={"x": ["n"]})
     results = [engine([1.0] * n).tolist() for n in (5, 1, 4, 3, 2)]
     assert results == [[1] * 5, [-1], [100] * 4, [0, 1, 2], [0, 1]]
+
+
+def test_ranges_may_hold_sizes_that_the_model_refuses():
+    shapes = {"x": [(2, 64)], "y": [(2, 64)]}
+    pairs = [1.0, 2.0]
+    engine = jitnn.compile(
+        lambda x, y: (x + y).reshape(-1, 2), pairs, pairs, device="cpu", shapes=shapes, cache=False
+    )
+    compiled = engine.stats.kernels_compiled
+    assert engine(pairs * 9, pairs * 9).shape == (9, 2)
+    assert engine.stats.kernels_compiled == compiled
+    with pytest.raises(jitnn.ShapeError, match="cannot reshape"):
+        jitnn.compile(lambda x: x.reshape(99), pairs, device="cpu", shapes={"x": [(2, 64)]})
+
+
+def test_out_is_checked_against_the_type_that_this_shape_gives():
+    engine = jitnn.compile(
+        lambda x: x.astype("f8" if x.shape[0] > 1 else "f4"), [1.0], device="cpu"
+    )
+    with pytest.raises(jitnn.InputError, match=r"must be float64\[2\]"):
+        engine([1.0, 2.0], out=np.empty(2, np.float32))
+
+
+def test_floats_mix_with_dynamic_sizes():
+    def model(x):
+        n = x.shape[0]
+        return x * n**-0.5 + 1 / n + n * 0.5
+
+    engine = jitnn.compile(model, [1.0], device="cpu", shapes={"x": ["n"]})
+    assert engine([2.0] * 4).tolist() == [3.25] * 4

@@ -61,6 +61,18 @@ def test_every_budget_gives_the_same_bits(gpu_device):
         encoder(gpu_device, memory_limit=least - 256)(ids(100))
 
 
+def test_a_call_that_cannot_fit_leaves_the_engine_as_it_was(gpu_device):
+    engine = encoder(gpu_device, memory_limit=1 << 20)
+    with pytest.raises(OutOfMemoryError, match="need at least"):
+        engine(ids(5000))
+    out = np.empty((5, 64), np.float32)
+    call = engine.bind([ids(5)], out)
+    call()
+    call.wait()
+    assert_close(out, expected(ids(5)))
+    assert engine.stats.peak_device_bytes < 1 << 19
+
+
 def test_spilled_tensors_keep_what_several_kernels_wrote(gpu_device, randn):
     def model(x):
         parts = [ops.softmax(x @ w) for w in weights]
