@@ -42,7 +42,8 @@ def compile_torch(source: Any, examples: Sequence[Any], keywords: Mapping[str, A
         raise InputError(f"{type(module).__name__} needs example inputs to be compiled with")
     specs = [feeds.example_spec(name, x) for name, x in example.arrays.items()]
     engine = TorchEngine(ModuleModel(module, example, specs), checked)
-    engine.plan(example.arrays)
+    if len(engine.inputs) == len(specs):  # A transform may add inputs.
+        engine.plan(example.arrays)
     return engine
 
 

@@ -8,6 +8,7 @@ from jitnn.ir.dtypes import F64, DType
 from jitnn.ir.index import Size
 from jitnn.ops import elementwise as ew
 from jitnn.ops.creation import arange
+from jitnn.ops.indexing import take
 from jitnn.ops.tensor import Tensor
 
 LONGEST_DIRECT = 1024
@@ -18,6 +19,12 @@ def _roots(rows: Size, columns: Size, length: Size, dtype: DType) -> tuple[Tenso
     """exp(-2 pi i * row * column / length), with the angle reduced exactly first."""
     turns = (arange(rows)[:, None] * arange(columns) % length).astype(F64) / length
     return ew.cos(turns * math.tau).astype(dtype), ew.sin(turns * -math.tau).astype(dtype)
+
+
+def frames_of(signal: Tensor, length: Size, step: int) -> Tensor:
+    """The whole windows along axis 1, as axes 1 and 2."""
+    starts = arange(0, signal.shape[1] - length + 1, step)
+    return take(signal, starts[:, None] + arange(length), 1)
 
 
 def fourier_transform(real: Tensor, imaginary: Tensor | None, bins: Size) -> tuple[Tensor, Tensor]:

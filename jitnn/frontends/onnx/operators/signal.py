@@ -10,7 +10,7 @@ from jitnn.ir.dtypes import F64, DType, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
-from jitnn.ops.fourier import fourier_transform
+from jitnn.ops.fourier import fourier_transform, frames_of
 from jitnn.ops.rules import axis_of
 
 _MEL_CORNER_HERTZ = 700
@@ -62,8 +62,7 @@ def stft(
     signal = signal[..., None] if signal.ndim == 2 else signal
     length = signal.shape[1] if window is None else window.shape[0]
     length = length if frame_length is None else one_size(frame_length)
-    starts = ops.arange(0, signal.shape[1] - length + 1, one_int(frame_step))
-    frames = ops.take(signal, starts[:, None] + ops.arange(length), 1)
+    frames = frames_of(signal, length, one_int(frame_step))
     return dft(frames if window is None else frames * window[:, None], onesided=onesided)
 
 
