@@ -15,8 +15,9 @@ from jitnn.ir.errors import (
 )
 
 if TYPE_CHECKING:
-    from jitnn import ops
+    from jitnn import ops, transforms
     from jitnn.api import compile, jit
+    from jitnn.batching import ByLength
     from jitnn.decoding import Decoder
     from jitnn.devices.listing import list_devices as devices
     from jitnn.engine import Engine
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from jitnn.user_ops import elementwise
 
 __all__ = [
+    "ByLength",
     "Decoder",
     "DeviceError",
     "Engine",
@@ -39,9 +41,11 @@ __all__ = [
     "jit",
     "load",
     "ops",
+    "transforms",
 ]
 
 _HOMES = {
+    "ByLength": "batching",
     "Engine": "engine",
     "compile": "api",
     "jit": "api",

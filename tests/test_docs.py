@@ -9,7 +9,9 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.filterwarnings("ignore:an operand of")
-@pytest.mark.parametrize("page", ["api", "shapes", "precision", "memory", "custom-ops"])
+@pytest.mark.parametrize(
+    "page", ["api", "shapes", "precision", "memory", "custom-ops", "transforms", "batching"]
+)
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     assert any("assert" in block for block in blocks)

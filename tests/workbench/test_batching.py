@@ -1,0 +1,134 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import jitnn
+from jitnn import ByLength, ops
+from tests.support import assert_close
+
+TABLE = np.random.default_rng(0).standard_normal((50, 4)).astype(np.float32)
+LENGTHS = [3, 9, 1, 4, 12, 5, 2, 8, 3]
+
+
+def embed(ids, mask):
+    rows = ops.take(TABLE, ids)
+    total = (rows * mask[..., None].astype(np.float32)).sum(1)
+    seen = ops.stack([ops.full(ids.shape[:1], size) for size in ids.shape], 1)
+    return {"total": total, "even": rows[:, ::2], "seen": seen, "last": ids[:, -1]}
+
+
+def build(device="cpu", shape=("batch", "length")):
+    example = np.ones((2, 3), np.int64)
+    shapes = dict.fromkeys(("ids", "mask"), shape)
+    return jitnn.compile(embed, example, example, device=device, shapes=shapes)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return build()
+
+
+def examples(lengths=LENGTHS):
+    return ({"ids": list(range(k, k + n)), "mask": [1] * n} for k, n in enumerate(lengths))
+
+
+def batch_shapes(engine, batching):
+    return [tuple(r["seen"]) if r else None for r in engine.map(examples(), batching)]
+
+
+def test_results_are_each_examples_own_in_order(device):
+    results = list(build(device).map(examples(), ByLength(batch_sizes=5)))
+
+    for example, result in zip(examples(), results, strict=True):
+        assert_close(result["total"], TABLE[example["ids"]].sum(0))
+        assert_close(result["even"], TABLE[example["ids"]][::2])
+    assert {tuple(result["seen"]) for result in results} == {(5, 12), (4, 3)}
+
+
+def test_buckets_fill_in_order_and_pad_to_their_longest(engine):
+    shapes = batch_shapes(engine, ByLength([4, 9], [3, 2, 1]))
+    assert shapes == [(3, 3), (1, 9), (3, 3), (2, 5), (1, 12), (2, 5), (3, 3), (1, 8), (1, 3)]
+
+
+def test_padding_to_boundaries_and_dropping_the_remainder(engine):
+    batching = ByLength([5, 20], 2, pad_to_boundary=True, drop_remainder=True, window=2)
+    short, long = (2, 4), (2, 19)
+    assert batch_shapes(engine, batching) == [
+        short,
+        long,
+        short,
+        short,
+        long,
+        long,
+        short,
+        long,
+        None,
+    ]
+
+
+def test_pad_shapes_values_and_a_length_function(engine):
+    pads = {"pad_shapes": {"ids": [15], "mask": [15]}, "pad_values": {"ids": 42}}
+    batching = ByLength([7], 9, length=lambda example: example["ids"][0], **pads)
+    assert batch_shapes(engine, batching) == [(7, 15)] * 7 + [(2, 15)] * 2
+    assert [result["last"] for result in engine.map(examples(), batching)] == [42] * 9
+
+
+def test_a_model_of_fixed_shape_gets_full_batches():
+    results = build(shape=(4, 12)).map(examples(), ByLength())
+    for example, result in zip(examples(), results, strict=True):
+        assert_close(result["total"], TABLE[example["ids"]].sum(0))
+
+
+def test_it_reads_one_window_ahead(engine):
+    lengths = itertools.count(1)
+    next(engine.map(examples(lengths), ByLength(window=6)))
+    assert next(lengths) == 7
+    assert list(engine.map([], ByLength())) == []
+
+
+@pytest.mark.parametrize(
+    ("bad", "options", "message"),
+    [
+        ({"ids": [1]}, {}, "'mask' is missing"),
+        ({"ids": [[1]], "mask": [1]}, {}, "cannot be padded"),
+        ({"ids": [1] * 4, "mask": [1] * 4}, {"pad_shapes": {"ids": [3], "mask": [3]}}, "cannot be"),
+        (
+            {"ids": [1] * 4, "mask": [1] * 4},
+            {"boundaries": [4], "pad_to_boundary": True},
+            "no bound",
+        ),
+        ({"ids": [9], "mask": [1]}, {"length": lambda x: 1 - x["ids"][0]}, "at least 0, not -8"),
+    ],
+)
+def test_a_bad_example_is_named_after_the_results_before_it(engine, bad, options, message):
+    results = engine.map([*examples([2, 3]), bad], ByLength(**options))
+    assert [len(next(results)["even"]) for _ in range(2)] == [1, 2]
+    with pytest.raises(jitnn.InputError, match=f"example 2: .*{message}"):
+        next(results)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"boundaries": []}, "boundaries must"),
+        ({"boundaries": [0, 3]}, "boundaries must"),
+        ({"boundaries": [3, 3]}, "boundaries must"),
+        ({"boundaries": [3], "batch_sizes": [1]}, "or 2 of them"),
+        ({"batch_sizes": 0}, "batch_sizes must"),
+        ({"pad_to_boundary": True}, "False without boundaries"),
+        ({"pad_values": {"idz": 1}}, "names 'idz'"),
+        ({"pad_shapes": {"ids": [2, 2]}}, "one row of ids"),
+        ({"length": 3}, "length must"),
+        ({"window": 0}, "window must"),
+    ],
+)
+def test_bad_options_are_named_at_once(engine, options, message):
+    with pytest.raises(jitnn.OptionError, match=message):
+        engine.map(examples(), ByLength(**options))
+
+
+def test_an_output_with_no_batch_axis_is_refused():
+    engine = jitnn.compile(lambda x: x.sum(), np.ones((2, 3)), device="cpu")
+    with pytest.raises(jitnn.InputError, match="a row for each"):
+        list(engine.map([{"x": np.ones(3)}], ByLength()))
