@@ -21,14 +21,18 @@ if TYPE_CHECKING:
     from jitnn.decoding import Decoder
     from jitnn.devices.listing import list_devices as devices
     from jitnn.engine import Engine
+    from jitnn.lifecycle.compilation import Compilation
+    from jitnn.lifecycle.executor import Executor
     from jitnn.saved import load
     from jitnn.user_ops import elementwise
 
 __all__ = [
     "ByLength",
+    "Compilation",
     "Decoder",
     "DeviceError",
     "Engine",
+    "Executor",
     "InputError",
     "JitnnError",
     "ModelError",
@@ -46,7 +50,9 @@ __all__ = [
 
 _HOMES = {
     "ByLength": "batching",
+    "Compilation": "lifecycle.compilation",
     "Engine": "engine",
+    "Executor": "lifecycle.executor",
     "compile": "api",
     "jit": "api",
     "Decoder": "decoding",

@@ -29,7 +29,7 @@ def load_model(source: Any, examples: tuple[Any, ...] = ()) -> Model:
 
         return onnx.load(source)
     if not callable(source):
-        from jitnn.frontends.operations.building import ModelBuilder
+        from jitnn.lifecycle.building import ModelBuilder
 
         if isinstance(source, ModelBuilder):
             return source.traceable()

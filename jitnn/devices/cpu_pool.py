@@ -6,7 +6,9 @@ import ctypes
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -91,23 +93,42 @@ class Pool:
         ctypes.CFUNCTYPE(None, pointer, word)(self._code["start"])(self.address, threads)
 
 
+_PINNED: ContextVar[frozenset[int] | None] = ContextVar("pinned cores", default=None)
+
+
+@contextmanager
+def pinned_to(cores: frozenset[int] | None) -> Iterator[None]:
+    """Keeps this thread on some cores. Its workers are its own, and inherit them as they start."""
+    if cores is None:
+        yield
+        return
+    before, token = os.sched_getaffinity(0), _PINNED.set(cores)
+    try:
+        os.sched_setaffinity(0, cores)
+        yield
+    finally:
+        _PINNED.reset(token)
+        os.sched_setaffinity(0, before)
+
+
 class _Pools:
-    """One pool for each thread count, shared by all engines."""
+    """One pool for each thread count and set of pinned cores, shared by all engines."""
 
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
-        self._pools: dict[int, Pool] = {}
+        self._pools: dict[tuple[int, frozenset[int] | None], Pool] = {}
         self._lock = threading.Lock()
 
     def get(self, threads: int, cached: Cached) -> Pool:
-        if threads not in self._pools:
+        key = threads, _PINNED.get()
+        if key not in self._pools:
             with self._lock:
-                if threads not in self._pools:
-                    self._pools[threads] = Pool(threads, cached)
-        return self._pools[threads]
+                if key not in self._pools:
+                    self._pools[key] = Pool(threads, cached)
+        return self._pools[key]
 
 
 POOLS = _Pools()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitnn.frontends.operations.building import ModelBuilder
 from jitnn.frontends.operations.status import NNAPI
+from jitnn.lifecycle.building import ModelBuilder
 from jitnn.nnapi import rules, signatures
 from jitnn.nnapi.operands import Declared, OperandType, declare
 from jitnn.nnapi.table import TABLE, OperationType

@@ -1,4 +1,4 @@
-"""NNAPI's conformance vectors. `python -m tests.builders.vectors DEVICE [PATTERN]` runs them all."""
+"""NNAPI's conformance vectors. `python -m tests.builders.vectors DEVICE [PATTERN]` runs them."""
 
 import gzip
 import json

@@ -51,6 +51,10 @@ class InvalidPathError(StatusError):
     status = "INVALID_PATH"
 
 
+class SaveCacheError(StatusError):
+    status = "SAVE_CACHE_EXCEPTION"
+
+
 class RunTimeoutError(StatusError, DeadlineError):
     status = "TIMEOUT"
 

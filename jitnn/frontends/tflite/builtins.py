@@ -43,11 +43,6 @@ def _resize(x: Tensor, size: Ints, function: Function, **how: bool) -> Any:
     return function(x, *counted("size", int_list(size), 2), **how)
 
 
-def _select_rows(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A vector of conditions picks along the first axis."""
-    return ops.where(condition.reshape(*condition.shape, *[1] * (a.ndim - condition.ndim)), a, b)
-
-
 def _add_all(parts: Sequence[Tensor]) -> Tensor:
     return functools.reduce(ops.add, parts)
 
@@ -75,16 +70,6 @@ def _sequence_lstm(x: Tensor, cell: Sequence[Any], **settings: Any) -> Tensor:
     if any(part is not None and part.dtype not in FLOATS for part in cell):
         raise UnsupportedError("an LSTM with integer biases is not supported")
     return recurrent.sequence_lstm(x, cell, **settings)[0]
-
-
-def _detections(
-    deltas: Tensor, scores: Tensor, anchors: Tensor, classes: int, **settings: Any
-) -> list[Tensor]:
-    background = scores.shape[-1] - classes
-    best, boxes, labels, counts = detection.postprocess_detections(
-        scores, deltas, anchors, background=int(background != 0), **settings
-    )
-    return [boxes, labels, best, counts]
 
 
 _ACT = "FusedActivationFunction=act"
@@ -210,7 +195,7 @@ BUILTINS: dict[str, Builtin] = {
     "RESIZE_NEAREST_NEIGHBOR": _op(_resize, "x size", _RESIZE, function=layers.resize_nearest),
     "REVERSE_V2": _op(movement.reverse, "x axes"),
     "SCATTER_ND": _op(movement.scatter_nd, "indices updates shape"),
-    "SELECT": _op(_select_rows, "condition a b"),
+    "SELECT": _op(arithmetic.select_rows, "condition a b"),
     "SELECT_V2": _op(arithmetic.select, "condition a b"),
     "SHAPE": _op(movement.shape_of, "x"),
     "SLICE": _op(movement.window, "x begin size"),
@@ -245,12 +230,10 @@ BUILTINS: dict[str, Builtin] = {
 }
 CUSTOM: dict[str, Builtin] = {
     "TFLite_Detection_PostProcess": _op(
-        _detections,
+        detection.ssd_detections,
         "deltas scores anchors",
         "y_scale=divisors x_scale=divisors h_scale=divisors w_scale=divisors num_classes=classes "
         "use_regular_nms=per_class max_detections=most max_classes_per_detection=classes_per_box "
         "detections_per_class=most_per_class nms_score_threshold=least_score nms_iou_threshold=iou",
-        per_class=False,
-        most_per_class=100,
     )
 }

@@ -78,6 +78,11 @@ def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return ops.where(condition, a, b)
 
 
+def select_rows(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A vector of conditions picks along the first axis."""
+    return ops.where(condition.reshape(*condition.shape, *[1] * (a.ndim - condition.ndim)), a, b)
+
+
 @takes_stored
 def cast(x: Stored, outputs: Sequence[Operand], saturate: bool = False) -> Tensor:
     """Of the stored numbers, whatever their scale."""

@@ -223,6 +223,28 @@ def postprocess_detections(
     ]
 
 
+def ssd_detections(
+    deltas: Tensor,
+    scores: Tensor,
+    anchors: Tensor,
+    classes: int,
+    divisors: Sequence[float],
+    most: int,
+    classes_per_box: int,
+    least_score: float,
+    iou: float,
+    per_class: bool = False,
+    most_per_class: int = 100,
+) -> list[Tensor]:
+    """As TFLite and NNRt order them. A score beyond those of the `classes` is the background's."""
+    background = int(not sizes.equal(scores.shape[-1], classes))
+    limits = (most, classes_per_box, most_per_class, least_score, iou)
+    best, boxes, labels, counts = postprocess_detections(
+        scores, deltas, anchors, divisors, per_class, *limits, background=background
+    )
+    return [boxes, labels, best, counts]
+
+
 def heatmap_keypoints(x: Tensor, boxes: Tensor, nchw: bool) -> list[Tensor]:
     """One Newton step from each heat map's peak."""
     x = channels_first(x, nchw)

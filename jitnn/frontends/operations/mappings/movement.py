@@ -202,8 +202,10 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Ints) -> Tensor:
     return rearranging.scatter_nd(blank, indices, updates, "add")
 
 
-def sparse_to_dense(indices: Tensor, shape: Ints, values: Tensor, default: Tensor) -> Tensor:
-    blank = fill(shape, default)
+def sparse_to_dense(
+    indices: Tensor, shape: Ints, values: Tensor, default: Tensor | float = 0
+) -> Tensor:
+    blank = fill(shape, default).astype(values.dtype)
     rows = indices.reshape(-1, blank.ndim)
     return rearranging.scatter_nd(blank, rows, ops.broadcast_to(values, rows.shape[:1]), None)
 

@@ -12,6 +12,7 @@ from jitnn.frontends.operations.graph import Graph, Operand, describe
 from jitnn.frontends.operations.interpreter import GraphModel
 from jitnn.frontends.operations.status import Dialect
 from jitnn.ir.dtypes import FLOATS, Array
+from jitnn.lifecycle.devices import DeviceChoice, find_device
 
 
 class ModelBuilder:
@@ -33,6 +34,12 @@ class ModelBuilder:
         if not self._finished:
             raise self.dialect.bad_order("the model is not finished: call finish() first")
         return self._graph
+
+    def supported_operations(self, device: DeviceChoice = 0) -> list[bool]:
+        """For each operation. They are compositions of what every device runs, so all are."""
+        graph = self.finished_graph()
+        find_device(device)
+        return [True for _ in graph.operations]
 
     def traceable(self) -> GraphModel:
         return GraphModel(self.finished_graph())
@@ -86,7 +93,9 @@ class ModelBuilder:
         both = given[0] + given[1]
         self.dialect.require(len(set(both)) == len(both), f"{call} names an operand twice: {given}")
         for index in both:
-            self.dialect.require(self._is_variable(index), f"{call}: operand {index} is a constant")
+            self.dialect.require(
+                self._is_variable(index), f"{call}: operand {index} is a constant or a parameter"
+            )
         self._graph.inputs, self._graph.outputs = given
 
     def _is_variable(self, index: int) -> bool:

@@ -1,0 +1,177 @@
+"""Runs a built compilation, on arrays or on tensors with memory of their own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from jitnn import feeds
+from jitnn.devices.cpu_pool import pinned_to
+from jitnn.frontends.function import FunctionModel
+from jitnn.frontends.operations.status import FailedError, OutputSizeError
+from jitnn.ir.errors import OutOfMemoryError
+from jitnn.lifecycle.compilation import Compilation
+from jitnn.lifecycle.memory import MOST_SIZE, Tensor, TensorDesc, viewed
+from jitnn.runtime.dispatch import Dispatcher
+from jitnn.shapes import apply_shapes
+
+Shape = tuple[int, ...]
+
+
+@functools.cache
+def _queue(device: str) -> Dispatcher:
+    """All executors of a device share one, so that priorities rank their models."""
+    return Dispatcher(1)
+
+
+class Executor:
+    """For one thread at a time. A compilation can make many, and they outlive it."""
+
+    def __init__(self, compilation: Compilation) -> None:
+        self._engine = engine = compilation.engine
+        self._dialect, self._priority = compilation.dialect, compilation.settings.priority
+        self._cores = compilation.context and compilation.context.chosen_cores()
+        self.inputs = [TensorDesc.of(spec) for spec in engine.inputs]
+        self.outputs = [TensorDesc.of(spec) for spec in engine.outputs]
+        is_traced = isinstance(engine.model, FunctionModel)
+        shapes = engine.options.shapes or {}
+        _, self._ranges = apply_shapes(engine.model.inputs, shapes, retraceable=is_traced)
+        self._shapes: list[Shape] | None = None
+        self.on_run_done: Callable[[Any, str, list[Any] | None], object] | None = None
+        """Called with the token, the status and the outputs of each asynchronous run."""
+        self.on_device_lost: Callable[[Any], object] | None = None
+        """Called with the token if the device fails in one. Compile again after that."""
+
+    def input_range(self, index: int) -> tuple[Shape, Shape]:
+        """The least and the most of each dimension, as the `shapes` option set them."""
+        index = self._dialect.integer("the input", index, 0, len(self.inputs) - 1)
+        spans = [
+            self._ranges.get(size, (0, MOST_SIZE)) if isinstance(size, str) else (size, size)
+            for size in self._engine.inputs[index].shape or ()
+        ]
+        return tuple(least for least, _ in spans), tuple(most for _, most in spans)
+
+    def output_shape(self, index: int) -> Shape:
+        """In the last run, even if its buffer was too small."""
+        index = self._dialect.integer("the output", index, 0, len(self.outputs) - 1)
+        if self._shapes is None:
+            raise self._dialect.bad_order("output shapes are known only after a run has completed")
+        return self._shapes[index]
+
+    def run(self, inputs: Sequence[Any], outputs: Sequence[Any] | None = None) -> list[Any]:
+        """Inputs are arrays, tensors, or None if omitted. Outputs are tensors or writable buffers,
+        or None for a new array. Gives the results as arrays, in those buffers."""
+        return self._prepared(inputs, outputs)()
+
+    def run_async(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any] | None = None,
+        timeout_ms: int | None = None,
+        token: Any = None,
+    ) -> Future[list[Any]]:
+        """Returns at once. The arguments are read and written in place, as the run gets to them."""
+        timed = timeout_ms is not None
+        seconds = (
+            self._dialect.integer("the timeout", timeout_ms, 0, MOST_SIZE) / 1000 if timed else None
+        )
+        work, done, lost = self._prepared(inputs, outputs), self.on_run_done, self.on_device_lost
+        outcome: Future[list[Any]] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def report(run: Future[list[Any]]) -> None:
+            cause = run.exception()
+            error = cause and self._dialect.with_status(cause)
+            status = "SUCCESS" if error is None else getattr(error, "status", FailedError.status)
+            try:
+                if done:
+                    done(token, status, None if error else run.result())
+                recoverable = error is None or isinstance(error.__cause__, OutOfMemoryError)
+                if lost and isinstance(error, FailedError) and not recoverable:
+                    lost(token)
+            finally:
+                outcome.set_exception(error) if error else outcome.set_result(run.result())
+
+        _queue(self._engine.device).submit(work, self._priority, seconds).add_done_callback(report)
+        return outcome
+
+    def _prepared(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> Callable[[], Any]:
+        self._shapes = None
+        outputs = [None] * len(self.outputs) if outputs is None else outputs
+        for role, given, count in (
+            ("in", inputs, len(self.inputs)),
+            ("out", outputs, len(self.outputs)),
+        ):
+            found = len(given) if isinstance(given, list | tuple) else type(given).__name__
+            self._dialect.require(
+                found == count, f"a run needs a list of {count} {role}puts, not {found}"
+            )
+        arrays = [x.array if isinstance(x, Tensor) else x for x in inputs]
+        for index, x in enumerate(arrays):
+            if x is not None and self.inputs[index].shape is not None:
+                (least, most), shape = self.input_range(index), tuple(np.shape(x))
+                within = all(a <= n <= b for a, n, b in zip(least, shape, most, strict=False))
+                rule = f"input {index} must have a shape from {least} to {most}, not {shape}"
+                self._dialect.require(within and len(shape) == len(least), rule)
+        feed = feeds.by_name(self._engine.inputs, arrays, {})
+        rooms = [None if x is None else self._room(i, x) for i, x in enumerate(outputs)]
+        return functools.partial(self._run, feed, rooms, list(outputs))
+
+    def _room(self, index: int, given: Any) -> Any:
+        """An output's bytes."""
+        dtype = given.desc.dtype if isinstance(given, Tensor) else getattr(given, "dtype", np.uint8)
+        wanted = self.outputs[index].dtype
+        self._dialect.require(
+            dtype in (wanted, np.uint8), f"output {index} is {wanted}, not {dtype}"
+        )
+        room = given.buffer if isinstance(given, Tensor) else bytes_of(given)
+        writable = room is not None and (feeds.is_on_gpu(room) or room.flags.writeable)
+        self._dialect.require(writable, f"output {index} needs a writable, contiguous buffer")
+        return room
+
+    def _run(self, feed: dict[str, Any], rooms: list[Any], given: list[Any]) -> list[Any]:
+        out = self._in_place(feed, rooms)
+        with self._dialect.statuses(), pinned_to(self._cores):
+            results = list(self._engine.run(feed, out).values())
+        self._shapes = [tuple(x.shape) for x in results]
+        descs = list(map(TensorDesc.with_shape, self.outputs, self._shapes))
+        for index, (room, desc) in enumerate(zip(rooms, descs, strict=True)):
+            if room is not None and room.size < desc.byte_size:
+                needs = f"output {index} needs {desc.byte_size} bytes for the shape {desc.shape}"
+                raise OutputSizeError(f"{needs}, but has {room.size}")
+        for index, (room, desc) in enumerate(zip(rooms, descs, strict=True)):
+            if room is not None and out is None:
+                result, results[index] = results[index], viewed(room, desc)
+                on_host = not feeds.is_on_gpu(room)
+                feeds.copy_into(
+                    results[index], feeds.as_numpy(desc.name, result) if on_host else result
+                )
+            if isinstance(given[index], Tensor):
+                given[index].desc = given[index].desc.with_shape(self._shapes[index])
+        return results
+
+    def _in_place(self, feed: dict[str, Any], rooms: list[Any]) -> list[Any] | None:
+        """The outputs for kernels to write directly, if their shapes are known and they fit."""
+        if any(
+            x is None or desc.is_dynamic or x.size < desc.byte_size
+            for x, desc in zip(rooms, self.outputs, strict=True)
+        ):
+            return None
+        out = list(map(viewed, rooms, self.outputs))
+        sides = {feeds.is_on_gpu(x) for x in (*feed.values(), *out)}
+        aligned = all(feeds.is_on_gpu(x) or x.flags.aligned for x in out)
+        return out if len(sides) == 1 and aligned else None
+
+
+def bytes_of(buffer: Any) -> Any:
+    """A uint8 view of an array or other buffer; None unless it is contiguous."""
+    if hasattr(buffer, "flags"):
+        return buffer.reshape(-1).view(np.uint8) if buffer.flags.c_contiguous else None
+    try:
+        return np.frombuffer(buffer, np.uint8)
+    except (BufferError, TypeError, ValueError):
+        return None

@@ -1,0 +1,40 @@
+"""Models with the tensors, operations and lifecycle of OpenHarmony's Neural Network Runtime."""
+
+from jitnn.lifecycle.compilation import Compilation
+from jitnn.lifecycle.devices import (
+    Affinity,
+    Context,
+    Device,
+    DeviceInfo,
+    DeviceType,
+    PerformanceMode,
+    Priority,
+    devices,
+    find_device,
+)
+from jitnn.lifecycle.executor import Executor
+from jitnn.lifecycle.memory import DataType, Format, Tensor, TensorDesc
+from jitnn.nnrt.model import Model
+from jitnn.nnrt.parameters import TensorType
+from jitnn.nnrt.table import OperationType
+
+__all__ = [
+    "Affinity",
+    "Compilation",
+    "Context",
+    "DataType",
+    "Device",
+    "DeviceInfo",
+    "DeviceType",
+    "Executor",
+    "Format",
+    "Model",
+    "OperationType",
+    "PerformanceMode",
+    "Priority",
+    "Tensor",
+    "TensorDesc",
+    "TensorType",
+    "devices",
+    "find_device",
+]

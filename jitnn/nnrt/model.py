@@ -1,0 +1,171 @@
+"""Building a model from NNRt's tensors and operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitnn.frontends.operations.graph import Argument, Operand, Operation, Quantization
+from jitnn.frontends.operations.interpreter import required_arguments
+from jitnn.frontends.operations.status import NNRT
+from jitnn.ir.dtypes import FLOATS, I32, INTEGERS, NUMBERS, SIGNED, value_range
+from jitnn.lifecycle.building import ModelBuilder
+from jitnn.lifecycle.memory import DataType, Format, TensorDesc
+from jitnn.nnrt.parameters import PARAMETERS, TensorType
+from jitnn.nnrt.table import TABLE, OperationType
+
+_TYPES: dict[str, tuple[str, Callable[[Operand], bool]]] = {
+    "A": ("floats, or int32", lambda x: x.dtype in FLOATS | {I32}),
+    "B": ("bool", lambda x: x.dtype.kind == "b"),
+    "F": ("floats, or quantised", lambda x: x.dtype in FLOATS or x.quantization is not None),
+    "I": ("integers", lambda x: x.dtype in INTEGERS),
+    "N": ("numbers", lambda x: x.dtype in NUMBERS),
+    "X": ("of any type", lambda x: True),
+}
+
+
+class Model(ModelBuilder):
+    """Add tensors and operations, specify the inputs and outputs, finish, and then compile."""
+
+    dialect = NNRT
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._formats: list[Format] = []
+        self._roles: dict[int, str] = {}
+        """Of the parameter tensors."""
+
+    def add_tensor(self, desc: TensorDesc) -> int:
+        """Gives its index."""
+        self._require_open("add_tensor")
+        NNRT.require(isinstance(desc, TensorDesc), f"a tensor needs a TensorDesc, not {desc!r}")
+        NNRT.member(DataType, desc.dtype.name.upper())
+        shape = None if desc.shape is None else tuple(None if n < 0 else n for n in desc.shape)
+        self._formats.append(desc.format)
+        return self._append(Operand(desc.dtype, shape, name=desc.name, least_rank=shape != ()))
+
+    def set_tensor_data(self, index: int, data: Any) -> None:
+        """An array, numbers or bytes, which are copied."""
+        operand = self._operand("set_tensor_data", index)
+        self._require_internal(index)
+        NNRT.require(operand.value is None, f"tensor {index} has its data already")
+        operand.value = self._contents(index, data)
+
+    def set_tensor_quant_params(
+        self, index: int, scales: Any, zero_points: Any = 0, num_bits: Any = None
+    ) -> None:
+        """One entry of each, or one for each index of the first axis or else of the last."""
+        operand = self._operand("set_tensor_quant_params", index)
+        dtype, shape, steps = operand.dtype, operand.shape or (), np.ravel(scales)
+        NNRT.require(
+            dtype in INTEGERS, f"tensor {index} must be integers to be quantised, not {dtype}"
+        )
+        positive = steps.dtype.kind in "iuf" and all(0 < step < math.inf for step in steps)
+        NNRT.require(positive, f"scales must be positive, unlike {scales!r}")
+        least, most = map(int, value_range(dtype))
+        zeros = NNRT.integers("zero points", np.ravel(zero_points), least, most)
+        width = 8 * dtype.itemsize
+        bits = NNRT.integers(
+            "bit widths", np.ravel(width if num_bits is None else num_bits), 1, width
+        )
+        fits = len(steps) in (1, *shape[:1], *shape[-1:]) and {len(zeros), len(bits)} <= {
+            1,
+            len(steps),
+        }
+        rule = f"tensor {index} needs one scale, zero point and bit width, or one for each channel"
+        NNRT.require(fits, f"{rule}, not {len(steps)}, {len(zeros)} and {len(bits)}")
+        NNRT.require(len(set(bits)) == 1, f"all channels must have one bit width, unlike {bits}")
+        limits = least >> (width - bits[0]) if dtype in SIGNED else 0, most >> (width - bits[0])
+        axis = 0 if len(steps) in (1, *shape[:1]) else len(shape) - 1
+        operand.quantization = Quantization(
+            tuple(steps.tolist()), zeros, axis, limits if bits[0] < width else None
+        )
+
+    def set_tensor_type(self, index: int, type: TensorType | str) -> None:
+        """Makes it one of an operation's parameters, or with TENSOR plain data."""
+        self._operand("set_tensor_type", index)
+        role = NNRT.member(TensorType, type).name
+        self._roles.pop(index, None)
+        if role in PARAMETERS:
+            self._require_internal(index)
+            self._roles[index] = role
+
+    def add_operation(
+        self,
+        op: OperationType | str,
+        params: Sequence[int],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+    ) -> None:
+        self._require_open("add_operation")
+        name = NNRT.member(OperationType, op).name
+        signature = TABLE[name]
+        read = self._indices(f"{name}: inputs", inputs)
+        written = self._indices(f"{name}: outputs", outputs)
+        arguments, codes = _slots(name, "input", signature.inputs, read)
+        places = [("input", *place) for place in enumerate(zip(codes, read, strict=True))]
+        codes = _slots(name, "output", signature.outputs, written)[1]
+        places += [("output", *place) for place in enumerate(zip(codes, written, strict=True))]
+        main = None
+        for role, position, (code, index) in places:
+            operand, place = self._graph.operands[index], f"{name}: {role} {position} must be"
+            NNRT.require(index not in self._roles, f"{place} data, not {self._roles.get(index)}")
+            rule, holds = _TYPES[signature.types if code == "T" else code]
+            NNRT.require(holds(operand), f"{place} {rule}, not {operand.dtype}")
+            if code == "T":
+                main = operand.dtype if main is None else main
+                NNRT.require(operand.dtype == main, f"{place} {main}, not {operand.dtype}")
+        attributes = {**signature.defaults, **self._parameters(name, params)}
+        if "nchw" in attributes and self._formats[read[0]] in (Format.NCHW, Format.NHWC):
+            attributes["nchw"] = self._formats[read[0]] is Format.NCHW
+        missing = required_arguments(signature.mapping) - {*arguments, *attributes}
+        for role, parameter in PARAMETERS.items():
+            needed = parameter.operation == name and parameter.argument in missing
+            NNRT.require(not needed, f"{name} needs the parameter {role}, which has no default")
+        self._graph.operations.append(
+            Operation(name, signature.mapping, arguments, written, attributes)
+        )
+
+    def specify_inputs_and_outputs(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        self._declare("specify_inputs_and_outputs", inputs, outputs)
+
+    def _is_variable(self, index: int) -> bool:
+        return super()._is_variable(index) and index not in self._roles
+
+    def _parameters(self, name: str, params: Sequence[int]) -> dict[str, Any]:
+        values, seen = {}, set()
+        for position, index in enumerate(self._indices(f"{name}: parameters", params)):
+            role, value = self._roles.get(index, "TENSOR"), self._graph.operands[index].value
+            place = f"{name}: parameter {position} ({role})"
+            own = [each for each, parameter in PARAMETERS.items() if parameter.operation == name]
+            NNRT.require(role in own, f"{place} must be one of the operation's own: {own}")
+            NNRT.require(role not in seen, f"{place} is given twice")
+            NNRT.require(value is not None, f"{place} needs its data before the operation is added")
+            values[PARAMETERS[role].argument] = PARAMETERS[role].read(place, np.asarray(value))
+            seen.add(role)
+        return {argument: value for argument, value in values.items() if argument}
+
+
+def _slots(
+    operation: str, role: str, text: str, indices: tuple[int, ...]
+) -> tuple[dict[str, Argument], list[str]]:
+    """The arguments by name, and each operand's type code."""
+    arguments: dict[str, Argument] = {}
+    codes: list[str] = []
+    least = 0
+    for word in text.split():
+        name, _, (code, *suffix) = word.partition(":")
+        mark, rest = "".join(suffix), indices[len(codes) :]
+        count = int(mark[1:]) if mark.startswith("*") else 1
+        least += count * (mark != "?")
+        taken = rest if mark == "+" else rest[:count]
+        codes += [code] * len(taken)
+        if taken:
+            arguments[name] = taken[0] if mark in ("", "?") else taken
+    wanted = {"+": f"at least {least}", "?": f"{least} or {least + 1}"}.get(text[-1], str(least))
+    fits = least <= len(indices) == len(codes)
+    NNRT.require(fits, f"{operation} takes {wanted} {role}s, not {len(indices)}")
+    return arguments, codes

@@ -1,0 +1,186 @@
+"""NNRt's operations in the order of their codes.
+
+Operands are `name:code`. `T` has the type of the first such input, which is among the operation's
+`types`; the other codes are in `model._TYPES`. `?` marks an optional last input, `*n` a list of n,
+and `+` a list of all the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from jitnn import ops
+from jitnn.frontends.operations.mappings import arithmetic, detection, layers, movement
+from jitnn.nnrt import adapters
+
+Function = Callable[..., Any]
+
+
+class Signature(NamedTuple):
+    mapping: Function
+    types: str
+    inputs: str
+    outputs: str
+    defaults: Mapping[str, Any]
+    """An `nchw` here is the layout of an input 0 whose format does not say."""
+
+
+def _op(
+    mapping: Function, types: str, inputs: str, outputs: str = ":T", **defaults: Any
+) -> Signature:
+    return Signature(mapping, types, inputs, outputs, defaults)
+
+
+def _unary(function: Function, types: str = "F") -> Signature:
+    return _op(arithmetic.unary, types, "x:T", function=function)
+
+
+def _binary(function: Function) -> Signature:
+    return _op(arithmetic.binary, "N", "a:T b:T", function=function)
+
+
+def _comparison(function: Function) -> Signature:
+    return _op(arithmetic.compare, "X", "a:T b:T", ":B", function=function)
+
+
+def _logical(function: Function, count: int = 2) -> Signature:
+    return _op(adapters.logical, "X", f"parts:T*{count}", ":B", function=function)
+
+
+def _reduction(function: Function, types: str = "N", output: str = ":T") -> Signature:
+    return _op(adapters.reduce, types, "x:T axes:I", output, function=function)
+
+
+def _filter(layer: Function, **defaults: Any) -> Signature:
+    return _op(adapters.sliding, "F", "x:T weight:F bias:A", layer=layer, nchw=False, **defaults)
+
+
+def _pool(function: Function) -> Signature:
+    return _op(adapters.pool, "F", "x:T", function=function, nchw=False)
+
+
+_SELECT = _op(arithmetic.select_rows, "X", "condition:B a:T b:T")
+TABLE: dict[str, Signature] = {
+    "ADD": _binary(ops.add),
+    "AVG_POOL": _pool(ops.average_pool),
+    "BATCH_NORM": _op(adapters.batch_norm, "F", "x:T statistics:F*4", nchw=False),
+    "BATCH_TO_SPACE_ND": _op(movement.batch_to_space, "X", "x:T", nchw=False),
+    "BIAS_ADD": _binary(ops.add),
+    "CAST": _op(adapters.cast, "X", "x:T type:I", ":X"),
+    "CONCAT": _op(movement.concat, "X", "parts:T+", axis=0),
+    "CONV2D": _filter(layers.conv),
+    "CONV2D_TRANSPOSE": _filter(layers.transpose_conv),
+    "DEPTHWISE_CONV2D_NATIVE": _filter(layers.conv, groups=None),
+    "DIV": _binary(ops.divide),
+    "ELTWISE": _op(adapters.eltwise, "N", "a:T b:T"),
+    "EXPAND_DIMS": _op(movement.expand_dims, "X", "x:T axis:I"),
+    "FILL": _op(movement.fill, "X", "value:T shape:I"),
+    "FULL_CONNECTION": _op(adapters.full_connection, "F", "x:T weight:F bias:A?"),
+    "GATHER": _op(movement.gather, "X", "x:T indices:I axis:I"),
+    "HSWISH": _unary(arithmetic.hard_swish),
+    "LESS_EQUAL": _comparison(ops.less_equal),
+    "MATMUL": _op(layers.matmul, "N", "a:T b:T"),
+    "MAXIMUM": _binary(ops.maximum),
+    "MAX_POOL": _pool(ops.max_pool),
+    "MUL": _binary(ops.multiply),
+    "ONE_HOT": _op(movement.one_hot, "X", "indices:I depth:I on:T off:T"),
+    "PAD": _op(adapters.pad, "X", "x:T pads:I"),
+    "POW": _op(adapters.power, "N", "a:T b:T"),
+    "SCALE": _op(adapters.scale, "F", "x:T gain:F offset:F"),
+    "SHAPE": _op(movement.shape_of, "X", "x:T", ":I"),
+    "SIGMOID": _unary(ops.sigmoid),
+    "SLICE": _op(movement.window, "X", "x:T begin:I size:I"),
+    "SOFTMAX": _op(arithmetic.softmax, "F", "x:T"),
+    "SPACE_TO_BATCH_ND": _op(movement.space_to_batch, "X", "x:T", pads=[0] * 4, nchw=False),
+    "SPLIT": _op(movement.split, "X", "x:T", ":T+", axis=0),
+    "SQRT": _unary(ops.sqrt),
+    "SQUARED_DIFFERENCE": _binary(arithmetic.squared_difference),
+    "SQUEEZE": _op(movement.squeeze, "X", "x:T"),
+    "STACK": _op(movement.stack, "X", "parts:T+", axis=0),
+    "STRIDED_SLICE": _op(movement.strided_slice, "X", "x:T begin:I end:I strides:I"),
+    "SUB": _binary(ops.subtract),
+    "TANH": _unary(ops.tanh),
+    "TILE": _op(adapters.tile, "X", "x:T multiples:I"),
+    "TRANSPOSE": _op(movement.transpose, "X", "x:T order:I"),
+    "REDUCE_MEAN": _reduction(arithmetic.mean),
+    "RESIZE_BILINEAR": _op(adapters.resize, "F", "x:T", nchw=False),
+    "RSQRT": _unary(ops.rsqrt),
+    "RESHAPE": _op(movement.reshape, "X", "x:T shape:I"),
+    "PRELU": _op(adapters.prelu, "F", "x:T slopes:F", nchw=False),
+    "RELU": _unary(ops.relu, "N"),
+    "RELU6": _op(arithmetic.activate, "N", "x:T", act=arithmetic.RELU6),
+    "LAYER_NORM": _op(adapters.layer_norm, "F", "x:T gamma:F beta:F"),
+    "REDUCE_PROD": _reduction(ops.prod),
+    "REDUCE_ALL": _reduction(ops.all, "B"),
+    "QUANT_DTYPE_CAST": _op(movement.identity, "F", "x:T", ":F"),
+    "TOP_K": _op(adapters.top_k, "N", "x:T k:I", ":T :I"),
+    "ARG_MAX": _op(adapters.arg_max, "N", "x:T", ":N"),
+    "UNSQUEEZE": _op(movement.expand_dims, "X", "x:T", axis=0),
+    "GELU": _op(arithmetic.gelu, "F", "x:T"),
+    "UNSTACK": _op(movement.unstack, "X", "x:T", ":T+", axis=0),
+    "ABS": _unary(ops.abs, "N"),
+    "ERF": _unary(ops.erf),
+    "EXP": _op(adapters.exp, "F", "x:T"),
+    "LESS": _comparison(ops.less),
+    "SELECT": _SELECT,
+    "SQUARE": _unary(ops.square, "N"),
+    "FLATTEN": _op(adapters.flatten, "X", "x:T"),
+    "DEPTH_TO_SPACE": _op(adapters.depth_to_space, "X", "x:T", nchw=False),
+    "RANGE": _op(adapters.arange, "N", "x:T", ":N"),
+    "INSTANCE_NORM": _op(
+        arithmetic.instance_norm, "F", "x:T gamma:F beta:F", epsilon=1e-5, nchw=True
+    ),
+    "CONSTANT_OF_SHAPE": _op(movement.fill, "I", "shape:T", ":X", value=0),
+    "BROADCAST_TO": _op(movement.broadcast_to, "X", "x:T"),
+    "EQUAL": _comparison(ops.equal),
+    "GREATER": _comparison(ops.greater),
+    "NOT_EQUAL": _comparison(ops.not_equal),
+    "GREATER_EQUAL": _comparison(ops.greater_equal),
+    "LEAKY_RELU": _op(ops.leaky_relu, "F", "x:T", slope=0.0),
+    "LSTM": _op(adapters.lstm, "F", "x:T weights:T*3 states:T*2", ":T*3"),
+    "CLIP": _op(ops.clip, "N", "x:T"),
+    "ALL": _reduction(ops.all, "X", ":B"),
+    "ASSERT": _op(adapters.assertion, "B", "condition:T data:X+"),
+    "COS": _unary(ops.cos),
+    "LOG": _unary(ops.log),
+    "LOGICAL_AND": _logical(ops.bitwise_and),
+    "LOGICAL_NOT": _logical(ops.bitwise_not, 1),
+    "MOD": _binary(ops.fmod),
+    "NEG": _unary(ops.negative, "N"),
+    "RECIPROCAL": _unary(ops.reciprocal),
+    "SIN": _unary(ops.sin),
+    "WHERE": _SELECT._replace(mapping=arithmetic.select),
+    "SPARSE_TO_DENSE": _op(movement.sparse_to_dense, "N", "indices:I values:T shape:I"),
+    "LOGICAL_OR": _logical(ops.bitwise_or),
+    "CEIL": _unary(ops.ceil),
+    "CROP": _op(adapters.crop, "X", "x:T shape:I"),
+    "DETECTION_POST_PROCESS": _op(
+        detection.ssd_detections,
+        "F",
+        "deltas:T scores:F anchors:F",
+        ":F :N :F :N",
+        classes_per_box=1,
+    ),
+    "FLOOR": _unary(ops.floor),
+    "L2_NORMALIZE": _op(adapters.l2_normalize, "F", "x:T"),
+    "LOG_SOFTMAX": _op(arithmetic.softmax, "F", "x:T", log=True),
+    "LRN": _op(
+        adapters.local_response, "F", "x:T", radius=5, bias=1, alpha=1, beta=0.5, nchw=False
+    ),
+    "MINIMUM": _binary(ops.minimum),
+    "RANK": _op(movement.rank, "X", "x:T", ":I"),
+    "REDUCE_MAX": _reduction(ops.max),
+    "REDUCE_MIN": _reduction(ops.min),
+    "REDUCE_SUM": _reduction(ops.sum),
+    "ROUND": _unary(ops.round),
+    "SCATTER_ND": _op(movement.scatter_nd, "N", "indices:I updates:T shape:I"),
+    "SPACE_TO_DEPTH": _op(movement.space_to_depth, "X", "x:T", block=2, nchw=False),
+    "SWISH": _unary(ops.silu),
+    "REDUCE_L2": _reduction(arithmetic.l2_norm, "F"),
+    "HARD_SIGMOID": _unary(arithmetic.hard_sigmoid),
+    "GATHER_ND": _op(movement.gather_nd, "X", "x:T indices:I"),
+}
+
+OperationType = IntEnum("OperationType", list(TABLE), module=__name__)  # type: ignore[misc]
