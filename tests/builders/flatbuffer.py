@@ -1,0 +1,82 @@
+"""Writes small TFLite files, and runs them in LiteRT."""
+
+from typing import NamedTuple
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+
+class Tensor(NamedTuple):
+    """An input, with the data that tests feed it; or, if it is `constant`, a weight."""
+
+    data: np.ndarray
+    constant: bool = False
+    scale: object = None
+    zero: int = 0
+    axis: int = 0
+    variable: bool = False
+
+
+class File:
+    def __init__(self):
+        self.model = schema.ModelT()
+        self.model.version, self.model.buffers = 3, [schema.BufferT()]
+        self.model.subgraphs, self.model.operatorCodes = [], []
+
+    def subgraph(self, tensors, operators, inputs, outputs):
+        graph = schema.SubGraphT()
+        graph.tensors = [self._tensor(index, x) for index, x in enumerate(tensors)]
+        graph.operators = [self._operator(*operator) for operator in operators]
+        graph.inputs, graph.outputs = inputs, outputs
+        self.model.subgraphs.append(graph)
+
+    def _tensor(self, index, x):
+        tensor = schema.TensorT()
+        tensor.name, tensor.shape, tensor.isVariable = f"t{index}", list(x.data.shape), x.variable
+        tensor.type = getattr(schema.TensorType, x.data.dtype.name.upper())
+        if x.constant:
+            tensor.buffer = len(self.model.buffers)
+            self.model.buffers.append(schema.BufferT())
+            self.model.buffers[-1].data = np.frombuffer(x.data.tobytes(), np.uint8)
+        if x.scale is not None:
+            steps = tensor.quantization = schema.QuantizationParametersT()
+            steps.scale, steps.quantizedDimension = np.ravel(x.scale).tolist(), x.axis
+            steps.zeroPoint = [x.zero] * len(steps.scale)
+        return tensor
+
+    def _operator(self, name, inputs, outputs, kind=None, options=None):
+        code, operator = schema.OperatorCodeT(), schema.OperatorT()
+        code.builtinCode = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
+        code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+        code.version = 2 if name == "BROADCAST_TO" else 1
+        operator.opcodeIndex = len(self.model.operatorCodes)
+        operator.inputs, operator.outputs = inputs, outputs
+        self.model.operatorCodes.append(code)
+        if code.builtinCode == schema.BuiltinOperator.CUSTOM:
+            from flatbuffers import flexbuffers
+
+            code.customCode, operator.customOptions = name, list(flexbuffers.Dumps(options))
+        elif kind:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{kind}Options")
+            operator.builtinOptions = getattr(schema, f"{kind}OptionsT")()
+            for field, value in (options or {}).items():
+                assert hasattr(operator.builtinOptions, field)
+                setattr(operator.builtinOptions, field, value)
+        return operator
+
+    def write(self, path):
+        builder = flatbuffers.Builder()
+        builder.Finish(self.model.Pack(builder), b"TFL3")
+        path.write_bytes(builder.Output())
+        return path
+
+
+def litert(path, inputs, kernels=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES):
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels, num_threads=1)
+    interpreter.allocate_tensors()
+    for detail, x in zip(interpreter.get_input_details(), inputs, strict=True):
+        interpreter.set_tensor(detail["index"], x)
+    interpreter.invoke()
+    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
