@@ -31,6 +31,8 @@ class Options:
     gpu_features: Collection[str] = ()
     cache: str | os.PathLike[str] | bool | None = None
     preprocess: Any = None
+    autotune: bool | float = False
+    tuning: str | os.PathLike[str] | None = None
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Options:
@@ -60,6 +62,10 @@ class Options:
             self._require(name, listed and all(type(n) is str for n in names), "a list of names")
         is_folder = isinstance(self.cache, str | os.PathLike | bool | None)
         self._require("cache", is_folder, "a folder or False")
+        is_budget = isinstance(self.autotune, int | float) and 0 <= self.autotune < 1e9
+        self._require("autotune", is_budget, "True, False or a number of seconds")
+        is_path = isinstance(self.tuning, str | os.PathLike) and "\0" not in str(self.tuning)
+        self._require("tuning", self.tuning is None or is_path, "the path of a file")
         if self.target is not None:
             gpu_target(str(self.target))
             self._require("target", self.device != "cpu", "left out for device 'cpu'")

@@ -59,6 +59,10 @@ class Runner:
             scheduler.prepare,
             partial(_run_stage, scheduler),
         )
+        if options.autotune or options.tuning is not None:
+            from jitnn.tuning.tuner import tuner_for
+
+            self._planner.tune = tuner_for(options, self.target, scheduler)
         self.ranges = ranges
         self._widening = threading.Lock()
         self._names = [spec.name for spec in self.inputs]

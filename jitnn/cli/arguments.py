@@ -44,6 +44,12 @@ class EngineFlags:
     ] = None
     cache: Annotated[Path | None, _engine_option(metavar="DIR", help="The kernel cache.")] = None
     no_cache: Annotated[bool, _engine_option("--no-cache", help="Use no kernel cache.")] = False
+    autotune: Annotated[
+        float | None, _engine_option(metavar="SECONDS", help="Measure GPU schedules for this long.")
+    ] = None
+    tuning: Annotated[
+        Path | None, _engine_option(metavar="FILE", help="Where the best schedules are kept.")
+    ] = None
     options: Annotated[
         Path | None, _engine_option(metavar="FILE", help="Options as JSON, which flags override.")
     ] = None

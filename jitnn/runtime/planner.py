@@ -34,6 +34,8 @@ _GUESSES = (64, 3, 1)
 Signature = tuple[tuple[str, TensorType], ...]
 """The inputs of a call by name, with a `Symbol` for each dynamic size."""
 RunStage = Callable[[Stage, Sequence[int], Sequence[Any]], Sequence[Array]]
+Tune = Callable[[list[PlannedKernel], SizeValues], list[PlannedKernel]]
+"""Gives the same launches with better programs, for a call of these sizes."""
 
 
 class Call(NamedTuple):
@@ -71,6 +73,7 @@ class Planner:
     settings: pipeline.Settings
     prepare: Callable[[Stage], None]
     run: RunStage
+    tune: Tune | None = None
 
     def __post_init__(self) -> None:
         self.calls: Recent[Call, None] = Recent(_MAX_SIGNATURES)
@@ -219,6 +222,8 @@ class Planner:
         programs = dict.fromkeys((step.kernel, step.name) for step in steps)
         generated = {key: self.generator.generate(*key) for key in programs}
         kernels = [PlannedKernel(step, generated[step.kernel, step.name]) for step in steps]
+        if self.tune is not None:
+            kernels = self.tune(kernels, scope.values)
         returned = [TensorType(x.dtype, x.shape) for x in outputs if not isinstance(x.op, Append)]
         stage = Stage(kernels, returned, list(scope.guards))
         self.prepare(stage)

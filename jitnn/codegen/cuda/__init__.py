@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from jitnn.codegen.cuda.attention import generate_attention
-from jitnn.codegen.cuda.matmul import generate_matmul
+from jitnn.codegen.cuda.attention import attention_choices, generate_attention
+from jitnn.codegen.cuda.choices import Choices
+from jitnn.codegen.cuda.matmul import generate_matmul, matmul_choices
 from jitnn.codegen.cuda.pointwise import generate_map, generate_serial
 from jitnn.codegen.cuda.products import weight_layout
 from jitnn.codegen.cuda.rows import generate_rows
@@ -42,3 +43,9 @@ class CudaGenerator:
                 return generate_matmul(kernel, name, self.target)
         assert isinstance(kernel, AttentionKernel)
         return generate_attention(kernel, name, self.target)
+
+    def choices(self, kernel: Kernel) -> Choices | None:
+        """For a kernel that can be tuned. Its first schedule is the one that `generate` uses."""
+        if isinstance(kernel, AttentionKernel):
+            return attention_choices(kernel, self.target)
+        return matmul_choices(kernel, self.target) if isinstance(kernel, MatmulKernel) else None

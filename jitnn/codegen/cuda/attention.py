@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import NamedTuple
 
+from jitnn.codegen.cuda.choices import Choices
 from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes
 from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.operands import (
@@ -53,9 +55,25 @@ class Schedule(NamedTuple):
     def keys(self) -> int:
         return self.warp_keys * self.slices
 
+    @property
+    def label(self) -> str:
+        kind, warps = "wgmma" if self.in_groups else "mma", f"{self.row_warps}x{self.slices}"
+        return f"{kind} {self.rows}x{self.keys} warps={warps} parts={self.parts}"
+
 
 def generate_attention(kernel: AttentionKernel, name: str, target: GpuTarget) -> Program:
-    return _AttentionWriter(kernel, target).write(name)
+    return attention_choices(kernel, target).write_first(name)
+
+
+def attention_choices(kernel: AttentionKernel, target: GpuTarget) -> Choices:
+    problem = _Problem(kernel, target)
+
+    def write(schedule: Schedule, name: str) -> Program:
+        return _AttentionWriter(problem, schedule).write(name)
+
+    rows, heads = rows_and_repeats(kernel.row.extent, kernel.batch.extent)
+    sizes = heads, rows, assumed(kernel.key.extent), assumed(kernel.depth.extent)
+    return Choices(sizes, {x.label: partial(write, x) for x in problem.schedules()})
 
 
 def _padded(head: Var) -> int:
@@ -63,7 +81,9 @@ def _padded(head: Var) -> int:
     return -(-head.extent // 16) * 16
 
 
-class _AttentionWriter:
+class _Problem:
+    """A kernel's operands, and the schedules that suit them."""
+
     def __init__(self, kernel: AttentionKernel, target: GpuTarget) -> None:
         self.kernel, self.target = kernel, target
         self.queries, self.keys, self.values = in_one_type(
@@ -72,14 +92,9 @@ class _AttentionWriter:
         self.dtype = self.queries.dtype
         self.depth = Axis.of(kernel.depth, "k", 0, _padded(kernel.depth))
         self.channels = Axis.of(kernel.channel, "channel", 0, _padded(kernel.channel))
-        self.schedule = schedule = self._split_keys(self._fit(self._preferred_schedule()))
-        self.writer = Writer(kernel, target, WARP * schedule.row_warps * schedule.slices, 1)
-        self.row_tile = Local("row_tile", ceil_div(kernel.row.extent, schedule.rows))
-        self.part = Local("part", schedule.parts)
-        self.step = Local("step", ceil_div(kernel.key.extent, schedule.keys))
-        self.pipeline = Pipeline(self.writer, self.step, _STAGES, schedule.in_groups)
 
-    def _preferred_schedule(self) -> Schedule:
+    def schedules(self) -> list[Schedule]:
+        """The preferred one, and then the others that registers allow."""
         rows, heads = rows_and_repeats(self.kernel.row.extent, self.kernel.batch.extent)
         lengths = self.depth.length, self.channels.length
 
@@ -88,13 +103,19 @@ class _AttentionWriter:
             return block_rows < 2 * rows and blocks >= share * self.target.multiprocessors
 
         keys = 32 if self.dtype == F32 or max(lengths) > 128 else 64
-        if not fills(64, 1):
-            row_warps = 2 if fills(32, 0.6) else 1
-            return Schedule(16, 32, row_warps, _WARPS // row_warps)
+        # Each with whether there is enough work for it. The first that has is preferred.
+        ladder: dict[Schedule, bool] = {}
         if uses_wgmma(self.dtype, self.target) and all(is_swizzled(x, self.dtype) for x in lengths):
-            return Schedule(16, keys, _WARPS * (2 if fills(128, 2) else 1), 1, in_groups=True)
-        is_light = self.dtype != F32 and max(lengths) <= 64
-        return Schedule(32 if is_light and fills(128, 4) else 16, keys, _WARPS, 1)
+            ladder[Schedule(16, keys, 2 * _WARPS, 1, in_groups=True)] = fills(128, 2)
+            ladder[Schedule(16, keys, _WARPS, 1, in_groups=True)] = fills(64, 1)
+        if self.dtype != F32 and max(lengths) <= 64:
+            ladder[Schedule(32, keys, _WARPS, 1)] = fills(128, 4)
+        ladder[Schedule(16, keys, _WARPS, 1)] = fills(64, 1)
+        ladder[Schedule(16, 32, 2, _WARPS // 2)] = fills(32, 0.6)
+        ladder[Schedule(16, 32, 1, _WARPS)] = True
+        useful = [x for x in ladder if x.rows < 2 * rows or ladder[x]]
+        fitted = [self._fit(x) for x in sorted(useful, key=lambda x: not ladder[x])]
+        return [*map(self._split_keys, fitted), *fitted]
 
     def _fit(self, schedule: Schedule) -> Schedule:
         """Shrink the tiles to the keys that there are, and to the shared memory."""
@@ -147,6 +168,19 @@ class _AttentionWriter:
         )
         results = shared_aligned(results_bytes(schedule.rows, channels, schedule.slices))
         return max(operands, results) + schedule.rows * schedule.slices * _ROW_SUMMARY_BYTES
+
+
+class _AttentionWriter:
+    def __init__(self, problem: _Problem, schedule: Schedule) -> None:
+        self.kernel = kernel = problem.kernel
+        self.queries, self.keys, self.values = problem.queries, problem.keys, problem.values
+        self.dtype, self.depth, self.channels = problem.dtype, problem.depth, problem.channels
+        self.schedule = schedule
+        self.writer = Writer(kernel, problem.target, WARP * schedule.row_warps * schedule.slices, 1)
+        self.row_tile = Local("row_tile", ceil_div(kernel.row.extent, schedule.rows))
+        self.part = Local("part", schedule.parts)
+        self.step = Local("step", ceil_div(kernel.key.extent, schedule.keys))
+        self.pipeline = Pipeline(self.writer, self.step, _STAGES, schedule.in_groups)
 
     def write(self, name: str) -> Program:
         kernel, writer, schedule = self.kernel, self.writer, self.schedule

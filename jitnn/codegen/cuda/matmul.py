@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
+from jitnn.codegen.cuda.choices import Choices, Write
 from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes, sums_chunks
 from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.operands import copy_width, in_one_type, math_name, runs_along_rows
-from jitnn.codegen.cuda.persistent import generate_persistent
+from jitnn.codegen.cuda.persistent import persistent_schedules
 from jitnn.codegen.cuda.pipeline import Pipeline
 from jitnn.codegen.cuda.products import Grid, right_depth
 from jitnn.codegen.cuda.ranges import assumed, count_range, rows_and_repeats
@@ -13,7 +16,7 @@ from jitnn.codegen.cuda.rows import generate_rows
 from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.statistics import Statistics, bytes_for_a_row, row_statistics
 from jitnn.codegen.cuda.sweeps import Axis, Team
-from jitnn.codegen.cuda.tiling import Problem, Tiling, choose_tiling
+from jitnn.codegen.cuda.tiling import Problem, Tiling, ranked_tilings
 from jitnn.codegen.cuda.writer import WARP, Writer
 from jitnn.ir.index import Size, Var, ceil_div
 from jitnn.ir.kernel import CHUNK, FEW_ROWS, MatmulKernel, Program, RowKernel
@@ -23,15 +26,25 @@ from jitnn.ir.terms import substitute
 
 
 def generate_matmul(kernel: MatmulKernel, name: str, target: GpuTarget) -> Program:
+    if choices := matmul_choices(kernel, target):
+        return choices.write_first(name)
+    return generate_rows(_as_dot_products(kernel), name, target, _weight(kernel))
+
+
+def matmul_choices(kernel: MatmulKernel, target: GpuTarget) -> Choices | None:
+    """None for few rows, which are not multiplied in tiles."""
     batch, rows = kernel.batch.extent, kernel.row.extent
     most_rows = count_range(rows).most if isinstance(batch, int) or isinstance(rows, int) else None
     if most_rows is not None and most_rows <= FEW_ROWS:
-        return generate_rows(_as_dot_products(kernel), name, target, _weight(kernel))
-    if program := generate_persistent(kernel, name, target):
-        return program
+        return None
     is_static = all(isinstance(x.extent, int) for x in (kernel.batch, kernel.column, kernel.depth))
-    tiling = choose_tiling(_problem(kernel, target, is_static and most_rows is not None), target)
-    return _MatmulWriter(kernel, target, tiling, most_rows or 0).write(name)
+    problem = _problem(kernel, target, is_static and most_rows is not None)
+
+    def write(tiling: Tiling, name: str) -> Program:
+        return _MatmulWriter(kernel, target, tiling, most_rows or 0).write(name)
+
+    tiled: dict[str, Write] = {x.label: partial(write, x) for x in ranked_tilings(problem, target)}
+    return Choices(problem[:4], persistent_schedules(kernel, target) | tiled)
 
 
 def _weight(kernel: MatmulKernel) -> Buffer | None:

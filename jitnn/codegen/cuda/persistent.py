@@ -5,8 +5,10 @@ Blocks stay for many tiles, and the loads of the next tile run ahead during an e
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
+from jitnn.codegen.cuda.choices import Write
 from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes, store_run
 from jitnn.codegen.cuda.indices import Local
 from jitnn.codegen.cuda.operands import declare_tile, math_name, tile_bytes
@@ -47,25 +49,31 @@ _SQUARE = Schedule(128, 1, 3, 2, 24)
 _MULTIPLIER_REGISTERS = 232
 
 
-def generate_persistent(kernel: MatmulKernel, name: str, target: GpuTarget) -> Program | None:
-    """None unless the operands are plain 16-bit matrices, with enough tiles to fill the device."""
+def persistent_schedules(kernel: MatmulKernel, target: GpuTarget) -> dict[str, Write]:
+    """For plain 16-bit matrices with enough tiles to fill the device. The likelier comes first."""
     dtype = kernel.left.dtype
     if "tma" not in target.features or dtype not in HALVES or kernel.right.dtype != dtype:
-        return None
+        return {}
     # The addresses of scalar stores would not fit the registers beside the sums.
     if store_run(kernel.stores, kernel.row, kernel.column).width == 1 or not kernel.fits_int32():
-        return None
+        return {}
+
+    def write(schedule: Schedule, grid: Grid, views: list[TiledView], name: str) -> Program:
+        return _PersistentWriter(kernel, target, schedule, grid, views).write(name)
+
     columns, depth = assumed(kernel.column.extent), assumed(kernel.depth.extent)
     # A wide tile loads less for each product, but leaves the tensor cores idle in its epilogue.
-    is_long = depth >= _LONG_DEPTH and columns % _WIDE.columns == 0
-    for schedule in [_WIDE, _SQUARE] if is_long else [_SQUARE]:
+    order = [_WIDE, _SQUARE] if depth >= _LONG_DEPTH else [_SQUARE, _WIDE]
+    found: dict[str, Write] = {}
+    for schedule in order if columns % _WIDE.columns == 0 else [_SQUARE]:
         grid = Grid(kernel, _ROWS, schedule.columns)
         left = _view(kernel, kernel.left, grid.rows)
         right = _view(kernel, kernel.right, grid.columns)
         fills = grid.typical_count >= _LEAST_FILL * target.multiprocessors
         if left and right and fills and columns > schedule.columns // 2:
-            return _PersistentWriter(kernel, target, schedule, grid, [left, right]).write(name)
-    return None
+            label = f"tma {_ROWS}x{schedule.columns}x{_DEPTH} stages={schedule.stages}"
+            found[label] = partial(write, schedule, grid, [left, right])
+    return found
 
 
 def _view(kernel: MatmulKernel, operand: Scalar, rows: Axis) -> TiledView | None:

@@ -5,6 +5,7 @@ Its figures are estimates, not measurements. Only their ratios matter.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -26,6 +27,7 @@ _JOIN_CYCLES = 1800
 _EPILOGUE_CYCLES_PER_POINT = 0.2
 _REGISTER_LOADER_PENALTY = 3
 _MOST_STAGES = 6
+_MOST_ALIKE = 2
 _MOST_JOINED_POINTS = 64 * 64
 _PARTS = (2, 3, 4, 6, 8, 12, 16)
 INSTRUCTION_BYTES = 32
@@ -78,6 +80,12 @@ class Tiling(NamedTuple):
             self.depth // self.warps[2],
         )
 
+    @property
+    def label(self) -> str:
+        tile, warps = f"{self.rows}x{self.columns}x{self.depth}", "x".join(map(str, self.warps))
+        kind = "wgmma" if self.in_groups else "mma"
+        return f"{kind} {tile} warps={warps} stages={self.stages} parts={self.parts}"
+
 
 SHAPES = (
     Tiling(128, 128, (2, 2, 1)),
@@ -119,8 +127,15 @@ def shared_budget(target: GpuTarget) -> int:
 
 
 @lru_cache(1024)
-def choose_tiling(problem: Problem, target: GpuTarget) -> Tiling:
-    return min(candidates(problem, target), key=lambda x: _cycles(problem, x, target))
+def ranked_tilings(problem: Problem, target: GpuTarget) -> tuple[Tiling, ...]:
+    """The cheapest first. Those that differ only in their parts make way for other shapes."""
+    by_cost = sorted(candidates(problem, target), key=lambda x: _cycles(problem, x, target))
+    seen = Counter[Tiling]()
+    repeats = {}
+    for tiling in by_cost:
+        repeats[tiling] = seen[shape := tiling._replace(parts=1)]
+        seen[shape] += 1
+    return tuple(sorted(by_cost, key=lambda x: repeats[x] >= _MOST_ALIKE))
 
 
 def candidates(problem: Problem, target: GpuTarget) -> Iterator[Tiling]:

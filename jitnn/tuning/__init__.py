@@ -1,0 +1,1 @@
+"""Chooses GPU kernels' schedules by measuring them, and remembers the winners."""

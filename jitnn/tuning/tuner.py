@@ -1,0 +1,128 @@
+"""Gives a stage's kernels their best known schedules, measuring while the budget lasts."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import os
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+from jitnn.codegen.cuda import CudaGenerator
+from jitnn.codegen.cuda.choices import Choices
+from jitnn.devices.base import Device
+from jitnn.ir.errors import OutOfMemoryError
+from jitnn.ir.kernel import Program
+from jitnn.ir.sizes import SizeValues
+from jitnn.ir.target import GpuTarget, Target
+from jitnn.options import Options
+from jitnn.runtime.plan import PlannedKernel
+from jitnn.runtime.planner import Tune
+from jitnn.runtime.scheduler import Scheduler
+from jitnn.tuning.samples import Tunable, results_agree
+from jitnn.tuning.trial import Clock, trial_of
+from jitnn.tuning.winners import Key, Winner, add_winner, open_winners, read_winners
+
+DEFAULT_SECONDS = 60
+CANDIDATES = 8
+_LEAST_GAIN = 1.02
+"""A smaller one may be noise."""
+
+
+def clock_for(device: Device) -> Clock | None:
+    """None where times would say nothing about a GPU."""
+    return time.perf_counter if device.name.startswith("cuda") else None
+
+
+def tuner_for(options: Options, target: Target, scheduler: Scheduler) -> Tune | None:
+    """The file is checked on any device, so that a mistake shows before it meets a GPU."""
+    path, winners = None, {}
+    if options.tuning is not None:
+        path = Path(os.path.expanduser(options.tuning)).absolute()
+        winners = open_winners(path) if options.autotune else read_winners(path)
+    if not isinstance(target, GpuTarget):
+        return None
+    seconds = DEFAULT_SECONDS if options.autotune is True else options.autotune
+    return Tuner(target, scheduler, seconds, winners, path).tune
+
+
+class Tuner:
+    def __init__(
+        self,
+        target: GpuTarget,
+        scheduler: Scheduler,
+        seconds: float,
+        winners: dict[Key, Winner],
+        path: Path | None,
+    ) -> None:
+        self._generator, self._scheduler = CudaGenerator(target), scheduler
+        self._seconds_left, self._clock, self._path = seconds, clock_for(scheduler.device), path
+        self._card = scheduler.device.description
+        self._target = " ".join([target.arch, *sorted(target.features)])
+        if not scheduler.device.runs:  # A build has no card, so any of its architecture will do.
+            winners = {key._replace(card=self._card): winner for key, winner in winners.items()}
+        self._labels = {key: winner.schedule for key, winner in winners.items()}
+
+    def tune(self, launches: list[PlannedKernel], size_of: SizeValues) -> list[PlannedKernel]:
+        """Kernels with the most arithmetic go first, in case time runs out."""
+        uses = Counter((launch.loops, launch.name) for launch in launches)
+        tunable = [
+            (kernel, name, choices)
+            for kernel, name in uses
+            if isinstance(kernel, Tunable) and (choices := self._generator.choices(kernel))
+        ]
+        tunable.sort(key=lambda each: -uses[each[:2]] * math.prod(each[2].sizes))
+        tuned: dict[object, Program] = {}
+        for kernel, name, choices in tunable:
+            if label := self._best_label(kernel, name, choices, size_of):
+                tuned[kernel, name] = choices.schedules[label](name)
+        return [PlannedKernel(x.step, tuned.get((x.loops, x.name), x.program)) for x in launches]
+
+    def _best_label(
+        self, kernel: Tunable, name: str, choices: Choices, size_of: SizeValues
+    ) -> str | None:
+        key = Key(self._card, self._target, kernel.digest, "x".join(map(str, choices.sizes)))
+        if (label := self._labels.get(key)) is not None:
+            if label in choices.schedules:
+                return label
+            warnings.warn(f"{name} has no schedule {label!r:.80} of the tuning file", stacklevel=2)
+            del self._labels[key]
+        if self._clock is None or self._seconds_left <= 0 or len(choices.schedules) == 1:
+            return None
+        start = self._clock()
+        try:
+            winner = self._measure(kernel, name, choices, size_of, self._clock)
+        except OutOfMemoryError as error:
+            warnings.warn(f"{name} is not tuned, for lack of memory: {error}", stacklevel=2)
+            return None
+        finally:
+            self._seconds_left -= self._clock() - start
+        self._labels[key] = winner.schedule
+        if self._path is not None:
+            add_winner(self._path, key, winner)
+        return winner.schedule
+
+    def _measure(
+        self, kernel: Tunable, name: str, choices: Choices, size_of: SizeValues, clock: Clock
+    ) -> Winner:
+        labels = list(itertools.islice(choices.schedules, CANDIDATES))
+        programs = [choices.schedules[label](name) for label in labels]
+        scheduler, memory = self._scheduler, self._scheduler.memory
+        room = None if memory.limit is None else memory.limit - memory.held_bytes
+        library = copy.copy(scheduler.library)
+        library.binaries = dict(library.binaries)  # The engine keeps only the winner's.
+        with trial_of(kernel, programs, size_of, scheduler.device, library, room) as trial:
+            expected, right = trial.results(0), [0]
+            for number, label in list(enumerate(labels))[1:]:
+                if results_agree(kernel, trial.results(number), expected):
+                    right.append(number)
+                else:
+                    message = f"schedule {label!r} of {name} disagrees with {labels[0]!r}"
+                    warnings.warn(f"{message}, and is not used: please report this", stacklevel=2)
+            seconds = trial.seconds(right, clock)
+        best = min(right, key=lambda number: seconds[number] * (_LEAST_GAIN if number else 1))
+        scheduler.library.binaries[library.key(programs[best])] = library.binary(programs[best])
+        return Winner(labels[best], round(seconds[best] * 1e6, 3), round(seconds[0] * 1e6, 3))

@@ -1,0 +1,93 @@
+"""The tuning file. Its text is only ever compared with what the generator offers."""
+
+from __future__ import annotations
+
+import json
+import math
+import threading
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitnn.ir.errors import OptionError
+from jitnn.runtime.files import obstacle, output_file
+
+FORMAT, VERSION = "jitnn tuning", 1
+_MOST_BYTES = 64 << 20
+_UPDATING = threading.Lock()
+
+
+class Key(NamedTuple):
+    card: str
+    target: str
+    kernel: str
+    sizes: str
+
+
+class Winner(NamedTuple):
+    schedule: str
+    microseconds: float
+    untuned_microseconds: float
+
+
+def read_winners(path: Path) -> dict[Key, Winner]:
+    """A malformed entry is left out, with a warning."""
+    entries = _entries(path)
+    sound = [entry for entry in entries if _is_sound(entry)]
+    if refused := len(entries) - len(sound):
+        warnings.warn(f"ignoring {refused} malformed winners in {str(path)!r}", stacklevel=2)
+    return {
+        Key(*map(entry.get, Key._fields)): Winner(*map(entry.get, Winner._fields))
+        for entry in sound
+    }
+
+
+def open_winners(path: Path) -> dict[Key, Winner]:
+    """For a file that will be added to, and need not exist yet."""
+    try:
+        problem = obstacle(path)
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        raise OptionError(f"cannot write the tuning file {str(path)!r}: {problem}")
+    return read_winners(path) if path.exists() else {}
+
+
+def add_winner(path: Path, key: Key, winner: Winner) -> None:
+    """It reads the file again, since other engines may have added to it."""
+    with _UPDATING:
+        winners = open_winners(path) | {key: winner}
+        entries = [key._asdict() | winners[key]._asdict() for key in sorted(winners)]
+        document = {"format": FORMAT, "version": VERSION, "winners": entries}
+        with output_file(path) as file:
+            file.write(f"{json.dumps(document, indent=2)}\n".encode())
+
+
+def _entries(path: Path) -> list[Any]:
+    def refusal(reason: object) -> OptionError:
+        return OptionError(f"cannot read the tuning file {str(path)!r}: {reason}")
+
+    try:
+        if path.stat().st_size > _MOST_BYTES or not path.is_file():
+            raise refusal(f"it is not a plain file of at most {_MOST_BYTES >> 20} MiB")
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise refusal(error.strerror) from None
+    except (ValueError, RecursionError) as error:
+        raise refusal(f"it is not JSON ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise refusal(f'its "format" is not "{FORMAT}"')
+    if type(version := document.get("version")) is not int or not 1 <= version <= VERSION:
+        raise refusal(f"this release reads version {VERSION}, not {version!r:.20}")
+    if not isinstance(entries := document.get("winners"), list):
+        raise refusal('its "winners" are not a list')
+    return entries
+
+
+def _is_sound(entry: Any) -> bool:
+    if not isinstance(entry, dict):
+        return False
+    texts = [entry.get(name) for name in (*Key._fields, "schedule")]
+    times = [entry.get(name) for name in ("microseconds", "untuned_microseconds")]
+    are_times = all(type(time) in (int, float) and 0 <= time < math.inf for time in times)
+    return are_times and all(isinstance(text, str) for text in texts)
