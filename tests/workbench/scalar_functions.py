@@ -61,8 +61,11 @@ def counted_while(x, y):
     root, steps = abs(x) + 1, 0
     while steps < 5 and root > 0.75:
         root, steps = (root + abs(x) / root) / 2, steps + 1
-        if steps == 5:
+        if steps == 4:
             break
+        if y > root - 1:
+            continue
+        y += 0.25
     return root + y
 
 

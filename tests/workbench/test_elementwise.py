@@ -29,6 +29,13 @@ def test_it_computes_what_python_does(function, randn):
     assert_close(result, in_python(function, x, y))
 
 
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
+def test_it_folds_on_constants(function, randn):
+    x, y = randn(2, 5, dtype=np.float64) * 1.5
+    result, _ = run(lambda zero: zero + jitnn.elementwise(function)(x, y), x * 0, device="cpu")
+    assert_close(result, in_python(function, x, y))
+
+
 def test_it_joins_a_matmul_on_every_device(device, randn):
     x, w, y = randn(33, 20), randn(20, 45), randn(45)
     own = jitnn.elementwise(branches)

@@ -102,11 +102,8 @@ class _Call:
         self.arithmetic, self.depth = arithmetic, depth
         self.instructions = list(dis.get_instructions(self.code))
         self.positions = {x.offset: n for n, x in enumerate(self.instructions)}
-        self.loop_ends = {
-            self.positions[x.argval]: n
-            for n, x in enumerate(self.instructions)
-            if "BACKWARD" in x.opname
-        }
+        jumps = [(x, n) for n, x in enumerate(self.instructions) if "BACKWARD" in x.opname]
+        self.loop_ends = _loop_ends({self.positions[x.argval]: n for x, n in jumps})
         self.cells = dict(zip(self.code.co_freevars, function.__closure__ or (), strict=True))
         self.globals = ChainMap(function.__globals__, vars(builtins))
         self.paths: list[Path] = []
@@ -121,6 +118,9 @@ class _Call:
         self.paths, instruction = [Path(0, variables, [])], self.instructions[0]
         try:
             while True:
+                if loop_end := min(self.paths, key=_turn).waits_until:
+                    for path in self.paths:
+                        path.waits_until = 0 if path.waits_until == loop_end else path.waits_until
                 first = min(map(_turn, self.paths))
                 here = joined([p for p in self.paths if _turn(p) == first], self.arithmetic)
                 self.paths = here + [p for p in self.paths if _turn(p) != first]
@@ -128,7 +128,7 @@ class _Call:
                     break
                 for path in here:
                     instruction = self.instructions[path.position]
-                    path.position, path.waits_until = path.position + 1, 0
+                    path.position += 1
                     self._execute(path, instruction)
                 if len(self.paths) > _MAX_PATHS // 4:
                     self._join_waiting_paths()
@@ -317,8 +317,16 @@ class _AtLine(UnsupportedError):
     """Names the line of scalar code that caused it."""
 
 
+def _loop_ends(last_jumps: Mapping[int, int]) -> dict[int, int]:
+    """By each target of a jump back. A `while` may have two, since its test is also at its end."""
+    return {
+        head: max(end for other, end in last_jumps.items() if head <= other <= last)
+        for head, last in last_jumps.items()
+    }
+
+
 def _turn(path: Path) -> tuple[float, int]:
-    return max(path.position, path.waits_until), -path.position
+    return max(path.position, path.waits_until), path.position
 
 
 def _unsupported(instruction: dis.Instruction) -> UnsupportedError:

@@ -56,6 +56,10 @@ def _shared_conditions(a: Path, b: Path) -> int:
 def _join(a: Path, b: Path, arithmetic: Arithmetic) -> Path:
     """A variable that only one of them has set is left unset."""
     shared = _shared_conditions(a, b)
+    for path in (a, b):
+        # No element takes both, so none takes the other. Constant operands can cause this.
+        if len(path.conditions) == shared:
+            return path
     in_a, in_b = (functools.reduce(operator.and_, p.conditions[shared:]) for p in (a, b))
     if in_a is ~in_b:
         a, b, in_a, in_b = b, a, in_b, in_a
