@@ -21,6 +21,7 @@ from jitnn.runtime.cache import DiskCache
 from jitnn.runtime.dispatch import Dispatcher
 from jitnn.runtime.library import KernelLibrary
 from jitnn.runtime.plan import Plan
+from jitnn.runtime.pools import PoolUse
 from jitnn.runtime.scheduler import Scheduler
 from jitnn.runtime.stats import Stats
 
@@ -158,6 +159,10 @@ class Engine:
         from jitnn.saved.saving import pickled
 
         return pickled(self, self._runner)
+
+    def pools(self) -> dict[str, PoolUse]:
+        """What the engine holds of "device" memory and of "pinned" host memory."""
+        return {"device": self._scheduler.memory.use(), "pinned": self._scheduler.pinned.use()}
 
     def close(self) -> None:
         """Give back the engine's memory, once the calls that are running have ended."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 import threading
 from collections.abc import Collection, Iterator
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,14 @@ from jitnn.ir.errors import InputError, OptionError
 from jitnn.ops.state import CACHE
 from jitnn.options import Options
 from jitnn.passes.pipeline import NARROW_TYPES
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+def _require_number(name: str, value: Any, kind: type, most: Any) -> None:
+    if not issubclass(type(value), kind) or not 0 <= value <= float(most):
+        rule = f"{'an integer' if kind is Integral else 'a number'} from 0 to {most}"
+        raise OptionError(f"{name} must be {rule}, not {value!r}")
 
 
 class Decoder:
@@ -58,13 +68,15 @@ class Decoder:
         best. A row that gives a `stop` token repeats it until all rows have stopped.
         """
         ids, mask = self._prompt(input_ids, attention_mask)
-        if not 0 <= max_new_tokens <= self.max_length - ids.shape[1]:
+        _require_number("max_new_tokens", max_new_tokens, Integral, math.inf)
+        _require_number("seed", seed or 0, Integral, math.inf)
+        _require_number("temperature", temperature, Real, _FLOAT32.max)
+        _require_number("min_p", min_p, Real, 1)
+        if max_new_tokens > self.max_length - ids.shape[1]:
             lengths = f"{ids.shape[1]} prompt tokens and {max_new_tokens} new ones"
             raise InputError(f"{lengths} do not fit in max_length={self.max_length}")
-        if not (0 <= temperature < np.inf and 0 <= min_p <= 1):
-            rule = "temperature must be at least 0, and min_p from 0 to 1"
-            raise OptionError(f"{rule}, not {temperature} and {min_p}")
-        sampling = {"temperature": temperature, "min_p": min_p} if temperature else {}
+        greedy = temperature < float(_FLOAT32.tiny)
+        sampling = {} if greedy else {"temperature": temperature, "min_p": min_p}
         seed = secrets.randbits(64) if seed is None else seed
         stops = np.array([*stop] if isinstance(stop, Collection) else [stop])
         return self._steps(ids, mask, max_new_tokens, sampling, seed, stops)

@@ -140,16 +140,3 @@ def readers_of(values: Sequence[V]) -> dict[V, list[V]]:
             for operand in dict.fromkeys(value.inputs):
                 readers[operand].append(value)
     return readers
-
-
-def dump(outputs: Sequence[Value]) -> str:
-    """The graph as text, one value a line."""
-    numbers = {value: number for number, value in enumerate(schedule(outputs))}
-    lines = []
-    for value, number in numbers.items():
-        if value.is_constant:
-            definition = "constant"
-        else:
-            definition = f"{value.op.name}({', '.join(f'%{numbers[x]}' for x in value.inputs)})"
-        lines.append(f"%{number}: {value!r} = {definition}")
-    return "\n".join(lines)

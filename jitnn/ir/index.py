@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from numbers import Real
 from typing import Any, cast
 
 import numpy as np
@@ -58,23 +59,23 @@ class Expr(Term):
         return int(_sizes().fixed(self))
 
     def __truediv__(self, divisor: Any) -> Any:
-        return int(self) / divisor
+        return int(self) / divisor if isinstance(divisor, Expr | Real) else NotImplemented
 
     def __rtruediv__(self, dividend: Any) -> Any:
         return dividend / int(self)
 
     def __pow__(self, exponent: Any) -> Any:
-        return int(self) ** exponent
+        return int(self) ** exponent if isinstance(exponent, Real) else NotImplemented
 
     def __add__(self, other: Index) -> Index:
-        if isinstance(other, Index):
-            return _add(self, other)
-        return int(self) + other if isinstance(other, float | np.number) else NotImplemented
+        if isinstance(other, Index | np.integer):
+            return _add(self, other if isinstance(other, Expr) else int(other))
+        return int(self) + other if isinstance(other, float | np.floating) else NotImplemented
 
     def __mul__(self, other: Index) -> Index:
-        if isinstance(other, Index):
-            return _multiply(self, other)
-        return int(self) * other if isinstance(other, float | np.number) else NotImplemented
+        if isinstance(other, Index | np.integer):
+            return _multiply(self, other if isinstance(other, Expr) else int(other))
+        return int(self) * other if isinstance(other, float | np.floating) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__

@@ -15,7 +15,8 @@ from jitnn.ir.dtypes import INTEGERS, Array, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.functions import FUNCTIONS
 from jitnn.ir.graph import Op, Operand, Point, Shape, TensorType, Value, broadcast_point
-from jitnn.ir.index import Expr, Size
+from jitnn.ir.index import Expr, Lookup, Size
+from jitnn.ir.terms import walk
 from jitnn.ops import views
 from jitnn.ops.builder import apply, as_tensor, op, uniform_value
 from jitnn.ops.leaves import Sizes
@@ -69,7 +70,14 @@ class Take(Op):
 
     def element(self, out: Point, inputs: Sequence[Operand]) -> sc.Scalar:
         data, *positions = inputs
-        return data.at(_data_point(self.sources, out, data.shape, positions))
+        point = _data_point(self.sources, out, data.shape, positions)
+        element = data.at(point)
+        # Data that is the same all along an axis ignores the position, which must still be checked.
+        used = set(walk([element]))
+        for position in point:
+            if isinstance(position, Lookup) and position not in used:
+                element = sc.select(position.scalar >= 0, element, 0)
+        return element
 
     def fold(self, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array | None:
         data, *positions = arrays

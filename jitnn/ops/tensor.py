@@ -51,6 +51,21 @@ class Tensor(Value):
     def __mod__(self, other: TensorLike) -> Tensor:
         return ops.mod(self, other)
 
+    def __rfloordiv__(self, other: TensorLike) -> Tensor:
+        return ops.floor_divide(other, self)
+
+    def __rmod__(self, other: TensorLike) -> Tensor:
+        return ops.mod(other, self)
+
+    def __lshift__(self, other: TensorLike) -> Tensor:
+        return ops.left_shift(self, other)
+
+    def __rshift__(self, other: TensorLike) -> Tensor:
+        return ops.right_shift(self, other)
+
+    def __pos__(self) -> Tensor:
+        return self
+
     def __pow__(self, other: TensorLike) -> Tensor:
         return ops.power(self, other)
 
@@ -115,8 +130,13 @@ class Tensor(Value):
     def __getitem__(self, key: Any) -> Tensor:
         return ops.getitem(self, key)
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError(f"a scalar ({self!r}) has no length")
+        return sizes.fixed(self.shape[0])
+
     def __iter__(self) -> Iterator[Tensor]:
-        return (self[row] for row in range(sizes.fixed(self.shape[0])))
+        return (self[row] for row in range(len(self)))
 
     @property
     def T(self) -> Tensor:

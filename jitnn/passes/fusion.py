@@ -319,7 +319,7 @@ class _Fusion:
         if member is not None and member.group.kind in (Kind.MAP, Kind.ROWS):
             group = member.group
             same_rows = group.kind is Kind.MAP or group.row_axes == axes
-            if same_rows and member.point == group.point:
+            if same_rows and member.point == group.point and x.shape == group.shape:
                 return group
         if not self.groups:
             return None

@@ -64,7 +64,7 @@ def _narrowed_inputs(value: Tensor, keep_wide: frozenset[str]) -> int:
     count = 3 if isinstance(value.op, Attention) else 2 if isinstance(value.op, Contraction) else 0
     if not count or value.inputs[0].dtype != F32 or value.dtype != F32:
         return 0
-    return count if keep_wide.isdisjoint([value.op.name, *map(str, value.origins)]) else 0
+    return count if keep_wide.isdisjoint([_operation(value), *map(str, value.origins)]) else 0
 
 
 def _moves_data(value: Tensor) -> bool:

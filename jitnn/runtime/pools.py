@@ -31,6 +31,15 @@ class Block(NamedTuple):
         return np.frombuffer(memory, np.uint8)
 
 
+class PoolUse(NamedTuple):
+    """In bytes."""
+
+    held: int
+    idle: int
+    """Held in blocks that nothing is using, which is all the fragmentation that a pool has."""
+    peak: int
+
+
 class Pool:
     """Keeps a few released blocks for reuse, since allocating on a GPU stalls all of its work.
 
@@ -52,10 +61,11 @@ class Pool:
     def held_bytes(self) -> int:
         return sum(block.size for block in list(self._held))
 
-    @property
-    def idle_bytes(self) -> int:
-        """Held, but not in use."""
-        return sum(block.size for block in list(self._idle))
+    def use(self) -> PoolUse:
+        with self._lock:
+            return PoolUse(
+                self.held_bytes, sum(block.size for block in self._idle), self.peak_bytes
+            )
 
     def acquire(self, size: int) -> Block:
         size = aligned(max(size, 1))

@@ -116,6 +116,10 @@ def random_program(seed):
     first = [min(size, 8) if type(size) is int and len(first) > 3 else size for size in first]
     shapes = [first, [rng.choice([size, size, 1]) for size in first]]
     calls = DYNAMIC_SIZES[: 4 if seed % 8 == 1 else 3] if dynamic else [{}]
+    declared = shapes
+    if seed % 4 == 2:
+        # Dynamic in name only: weights then tie these sizes down by guards.
+        declared = [[f"{name}{axis}" for axis in range(len(first))] for name in "ab"]
     runs = [
         [numbers.standard_normal([sizes.get(n, n) for n in s]).astype(np.float32) for s in shapes]
         for sizes in calls
@@ -146,7 +150,7 @@ def random_program(seed):
         return [values[position] for position in outputs]
 
     program.__doc__ = f"{shapes} {[(name, x, y) for name, _, x, y in steps]} -> {outputs}"
-    return program, shapes, [(run[:2], [run[position] for position in outputs]) for run in runs]
+    return program, declared, [(run[:2], [run[position] for position in outputs]) for run in runs]
 
 
 def _is_usable(name, results, x):

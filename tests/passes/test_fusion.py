@@ -189,3 +189,12 @@ def test_a_norm_of_a_large_constant_is_folded(randn):
     result, (kernel,) = run(lambda x: ops.layer_norm(table) + x, x, device="cpu")
     assert kernel.name == "k_add"
     assert_close(result, support.layer_norm(table.astype(np.float64)) + x)
+
+
+def test_row_ops_follow_each_other_when_sizes_are_equal_only_by_a_guard(device, randn):
+    def model(f, x):
+        return f.layer_norm(f.layer_norm(x) * gain).max(1)
+
+    x, gain = randn(3, 40), randn(40)
+    result, _ = run(lambda x: model(ops, x), x, device=device, shapes={"x": ["n", "width"]})
+    assert_close(result, model(support, x.astype(np.float64)))

@@ -217,3 +217,13 @@ def test_floats_mix_with_dynamic_sizes():
 
     engine = jitnn.compile(model, [1.0], device="cpu", shapes={"x": ["n"]})
     assert engine([2.0] * 4).tolist() == [3.25] * 4
+
+
+def test_an_index_is_checked_even_where_it_makes_no_difference(device):
+    def model(x, at):
+        return x.reshape(1, 2)[at], ops.ones(3)[at]
+
+    engine = jitnn.compile(model, [1.0, 2.0], [0], device=device)
+    assert engine([1.0, 2.0], [-1])[0].tolist() == [[1, 2]]
+    with pytest.raises(jitnn.InputError, match="index 2 is out of range for an axis of size 1"):
+        engine([1.0, 2.0], [2])

@@ -68,6 +68,10 @@ def test_interleaved_generations_stop_tokens_and_limits(exported):
     np.testing.assert_array_equal(np.stack([np.concatenate(pair) for pair in both], 1), wanted)
     stopped = decoder.generate(PROMPTS[1:2], 8, stop=wanted[1, 2])
     assert stopped[0].tolist() == wanted[1, : wanted[1].tolist().index(wanted[1, 2]) + 1].tolist()
+    cold = decoder.generate(PROMPTS, 8, attention_mask=MASK, temperature=1e-50)
+    np.testing.assert_array_equal(cold, wanted)
+    with pytest.raises(jitnn.OptionError, match="seed must be an integer from 0"):
+        decoder.generate(PROMPTS, 1, seed=-1)
     with pytest.raises(jitnn.InputError, match="6 prompt tokens and 11 new ones"):
         decoder.generate(PROMPTS, 11)
     with pytest.raises(jitnn.InputError, match="padded on the left, unlike row 0"):

@@ -159,8 +159,10 @@ def test_a_failed_allocation_leaks_nothing_and_the_next_call_works(counting, lim
 def test_memory_goes_back_on_close_and_on_collection(counting):
     engine, device = counting()
     engine(ids(5))
+    pools = engine.pools()
+    assert WEIGHT_BYTES < pools["device"].held == pools["device"].peak and pools["pinned"].idle > 0
     engine.close()
-    assert not device.live
+    assert not device.live and engine.pools()["device"].held == 0
     with pytest.raises(jitnn.JitnnError, match="closed"):
         engine(ids(5))
     engine, device = counting()
