@@ -11,7 +11,7 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F64, FLOATS, I32, I64, U32, U64, compute_type, value_range
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import Op, Operand, Point, TensorType, Value
-from jitnn.ir.index import Size, product
+from jitnn.ir.index import Size, ceil_div, product
 from jitnn.ops import elementwise as ew
 from jitnn.ops import reductions, views
 from jitnn.ops.builder import apply, as_tensor, known_sizes, op
@@ -24,6 +24,11 @@ RANKED_RUN = 64
 """Runs this long are sorted by comparing all pairs, and then merged."""
 MAX_PICKS = 16
 """Up to this many extremes are found by one pass over the row for each."""
+_CHUNK_WIDTHS = (32, 8)
+_MAX_CHUNKS = 512
+_SHORT_ROW = 512
+_SHRINKING = 3
+"""Choosing among chunks first pays if it leaves this many times fewer keys."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +91,27 @@ def _picked_in_turn(keys: Tensor, count: int) -> Tensor:
     return views.concat([pick & 0xFFFFFFFF for pick in picks], -1)
 
 
+def _from_best_chunks(keys: Tensor, count: int, width: int) -> Tensor:
+    """The least keys lie in the `count` chunks of `width` whose own least keys come first."""
+    rows, length = keys.shape
+    chunks = ceil_div(length, width)
+    padded = views.pad(keys, [(0, 0), (0, chunks * width - length)], value_range(keys.dtype)[1])
+    padded = padded.reshape(rows, chunks, width)
+    best = _first_in_order(padded.min(-1), count)
+    # In their own order, they keep that of ties.
+    best = take_along_axis(best, _ranked_order(best.astype(I32)), -1)
+    inside = take_along_axis(padded, views.broadcast_to(best[..., None], (rows, count, width)), 1)
+    picks = _first_in_order(inside.reshape(rows, count * width), count)
+    return take_along_axis(best, picks // width, -1) * width + picks % width
+
+
 def _first_in_order(keys: Tensor, count: Size) -> Tensor:
     """The positions of the `count` least keys of each row of a matrix. Ties keep their order."""
     rows, length = keys.shape
+    if isinstance(count, int) and 1 < count <= _MAX_CHUNKS:
+        for width in _CHUNK_WIDTHS:
+            if sizes.less(max(_SHRINKING * count * width, _SHORT_ROW), length):
+                return _from_best_chunks(keys, count, width)
     few = isinstance(count, int) and 0 < count <= MAX_PICKS
     if few and keys.dtype == I32 and sizes.at_most(length, 1 << 32):
         return _picked_in_turn(keys, sizes.fixed(count))

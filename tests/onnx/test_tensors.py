@@ -4,6 +4,7 @@ import pytest
 from onnx import helper
 
 import jitnn
+from jitnn.ops.sorting import top_k
 from tests.onnx.models import Fixed, assert_same, check, check_node, ints, node_model, parsed
 
 
@@ -14,6 +15,19 @@ from tests.onnx.models import Fixed, assert_same, check, check_node, ints, node_
 def test_top_k_keeps_ties_in_order(randn, dtype, length, k, largest):
     x = (randn(2, length, 3) * 9).round().astype(dtype)
     check_node("TopK", [x, ints(k)], [dtype, "i8"], axis=1, largest=largest)
+
+
+@pytest.mark.parametrize(("dtype", "k", "largest"), [("i8", 2, 1), ("f4", 7, 0), ("f4", 40, 1)])
+def test_top_k_of_long_rows(device, randn, dtype, k, largest):
+    x = (randn(4, 4099) * 3).round().astype(dtype)
+    x[1], x[2] = np.arange(4099), 0
+    x[3, 3:] = np.nan if dtype == "f4" else np.iinfo(dtype).max
+    engine = jitnn.compile(
+        lambda x: top_k(x, k, largest=largest)[1], x, device=device, shapes={"x": [4, "n"]}
+    )
+    for part in (x, x[:, :4000]):
+        ranks = np.unique(part, return_inverse=True)[1].reshape(part.shape)
+        assert_same(engine(part), np.argsort(-ranks if largest else ranks, kind="stable")[:, :k])
 
 
 def test_sort_puts_nan_last_at_dynamic_lengths(device, randn):
