@@ -88,6 +88,16 @@ def test_casts(source, variant):
 
 
 @pytest.mark.parametrize("variant", ["host", "sse2"])
+@np.errstate(all="ignore")
+def test_one_plus_exp(variant):
+    x = np.concatenate([samples(F32), np.linspace(-105, 90, 50001)], dtype=F32)
+
+    (actual,) = evaluate([lambda x: call("exp", x) + 1], [x], variant)
+
+    assert ulps(actual, np.exp(x.astype(F64)) + 1).max() <= 2
+
+
+@pytest.mark.parametrize("variant", ["host", "sse2"])
 @pytest.mark.parametrize("name", VECTORISED)
 @np.errstate(all="ignore")
 def test_vector_functions_are_accurate_everywhere(name, variant):

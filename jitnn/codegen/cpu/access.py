@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from jitnn.codegen.cpu import memory
-from jitnn.codegen.cpu.analysis import narrowest
+from jitnn.codegen.cpu.analysis import has_lookup, narrowest
 from jitnn.codegen.cpu.arithmetic import stored_element
 from jitnn.codegen.cpu.builder import Value, all_of, any_lane, join_lanes, least, select
 from jitnn.ir.kernel import Store
@@ -93,6 +93,14 @@ def _gather(point: Point, term: Load, offsets: Value, near: bool) -> Value:
             picks = f.pin(picks).resize("i32")
             result[0] = join_lanes([window.lane(picks.lane(n)) for n in range(width)], width)
     return result[0]
+
+
+def fetch(point: Point, term: Load | Store) -> None:
+    """Prefetches a vector, if it is one or more whole cache lines."""
+    if point.lanes and point.step(term.offset) == 1 and not has_lookup(term.offset):
+        for line in range(point.lanes.width * term.buffer.dtype.itemsize // memory.LINE_BYTES):
+            address = point.address(term.buffer, term.offset)
+            memory.prefetch(address.offset(line * memory.LINE_BYTES, "i8"))
 
 
 def store(point: Point, stores: Iterable[Store]) -> None:

@@ -11,6 +11,7 @@ from jitnn.ir.functions import FUNCTIONS
 from jitnn.ir.index import (
     Expr,
     Index,
+    Lookup,
     Size,
     Var,
     bounds,
@@ -52,6 +53,11 @@ def narrowest(x: Index) -> str:
 
 def accesses(roots: Iterable[Any]) -> list[Load | Store]:
     return [term for term in walk(roots) if isinstance(term, Load | Store)]
+
+
+def has_lookup(x: Index) -> bool:
+    """If not, x is safe to work out at any point, in range or not."""
+    return any(isinstance(term, Lookup) for term in walk([x]))
 
 
 def scattered(roots: Iterable[Any], var: Var, lanes: int) -> int:

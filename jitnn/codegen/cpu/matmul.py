@@ -11,6 +11,7 @@ from typing import Any
 
 from jitnn.codegen.cpu.analysis import (
     accesses,
+    has_lookup,
     is_contiguous,
     is_costly,
     points,
@@ -35,7 +36,7 @@ from jitnn.codegen.cpu.point import Point, evaluate
 from jitnn.codegen.cpu.staging import Span, in_place, row_stride, stage
 from jitnn.ir import index
 from jitnn.ir.dtypes import F32
-from jitnn.ir.index import Lookup, Size, Var, free_variables, stride
+from jitnn.ir.index import Size, Var, free_variables, stride
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, Store
 from jitnn.ir.scalar import Load, Scalar
 from jitnn.ir.terms import substitute, walk
@@ -229,7 +230,7 @@ class Matmul:
             for access in accesses(roots)
             if down in free_variables([access.offset])
             and run_stride(access.offset, self.kernel.column, self.width) == 1
-            and not any(isinstance(term, Lookup) for term in walk([access.offset]))
+            and not has_lookup(access.offset)
         ]
 
     def _fetch(self, point: Point, access: Load | Store) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from jitnn.codegen.cpu.analysis import points, scattered
@@ -10,12 +10,13 @@ from jitnn.codegen.cpu.arithmetic import apply
 from jitnn.codegen.cpu.builder import Int, Value, ceil_div, fma, innermost, least, most, select
 from jitnn.ir.dtypes import F32, DType
 from jitnn.ir.index import Var
-from jitnn.ir.kernel import Store
 from jitnn.ir.scalar import Call, Reduce, Scalar
 from jitnn.ir.terms import walk
 
 if TYPE_CHECKING:
     from jitnn.codegen.cpu.point import Point
+
+Step = Callable[["Point"], None]
 
 CHAINS = 4
 """Independent vectors that it takes to hide the latency of an addition."""
@@ -39,8 +40,8 @@ def combine(point: Point, function: str, total: Value, body: Scalar) -> Value:
     return apply(function, body.dtype, total, point.value(body))
 
 
-def reduce(point: Point, term: Reduce, stores: Sequence[Store] = ()) -> Value:
-    """`stores` are done at each step too."""
+def reduce(point: Point, term: Reduce, also: Step | None = None) -> Value:
+    """`also` is done at each step too."""
     inner = [t for t in walk([term.body]) if isinstance(t, Reduce) and t.free <= term.free]
     point = point.given({t: point.value(t) for t in inner})
     if not point.varies(term):
@@ -51,15 +52,15 @@ def reduce(point: Point, term: Reduce, stores: Sequence[Store] = ()) -> Value:
     needs = [point.bindings[var] for var in term.free]
     needs += [point.known[t] for t in terms if t in point.known]
     scope = innermost([f.constant(0), *map(f.lift, needs)])
-    if stores or not point.frame.written.isdisjoint(terms):
+    if also or not point.frame.written.isdisjoint(terms):
         scope = f.scope
     with f.inside(scope):
-        return _Reduction(point, term, stores).result()
+        return _Reduction(point, term, also).result()
 
 
 def reduce_part(point: Point, term: Reduce, part: Value, parts: int) -> Value:
     """One of `parts` about equal parts of a reduction, cut along its outermost loop."""
-    reduction = _Reduction(point, term, ())
+    reduction = _Reduction(point, term, None)
     axis = reduction.axes[0]
     extent = point.index(axis.extent)
     grain = reduction.width * CHAINS if axis is reduction.vector_axis else 1
@@ -69,8 +70,8 @@ def reduce_part(point: Point, term: Reduce, part: Value, parts: int) -> Value:
 
 
 class _Reduction:
-    def __init__(self, point: Point, term: Reduce, stores: Sequence[Store]) -> None:
-        self.point, self.term, self.stores = point, term, stores
+    def __init__(self, point: Point, term: Reduce, also: Step | None) -> None:
+        self.point, self.term, self.also = point, term, also
         self.axes = list(term.axes)
         self.vector_axis: Var | None = None
         self.width = point.lanes.width if point.lanes else 1
@@ -160,7 +161,8 @@ class _Reduction:
 
     def _add(self, point: Point, total: Value) -> Value:
         result = combine(point, self.term.function, total, self.term.body)
-        point.store(self.stores)
+        if self.also:
+            self.also(point)
         if self.vector_axis is None or point.mask is None:
             return result
         return select(point.mask, result, total)

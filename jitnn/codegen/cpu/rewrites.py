@@ -9,7 +9,8 @@ from functools import cmp_to_key
 from typing import Any
 
 from jitnn.codegen.cpu.analysis import is_contiguous
-from jitnn.ir.dtypes import F32, I32, U16, U32
+from jitnn.codegen.cpu.arithmetic import Pair
+from jitnn.ir.dtypes import F32, I32
 from jitnn.ir.index import (
     FloorDiv,
     Index,
@@ -22,7 +23,7 @@ from jitnn.ir.index import (
     stride,
 )
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, RowKernel, Store
-from jitnn.ir.scalar import Bitcast, Holds, Load, Reduce, Scalar, call, cast, holds, select
+from jitnn.ir.scalar import Bitcast, Holds, Load, Reduce, Scalar, cast, holds, select
 from jitnn.ir.terms import substitute, walk
 
 Nest = tuple[list[Var], tuple[Store, ...]]
@@ -144,9 +145,7 @@ def in_pairs(kernel: MatmulKernel) -> MatmulKernel:
 
     def pair(operand: Scalar) -> Scalar:
         low, high = (substitute(operand, {kernel.depth: depth + n}) for n in (0, whole // 2))
-        high = select(holds([depth - whole % 2]), high, 0)
-        low, high = (cast(cast(half, U16), U32) for half in (low, high))
-        return Bitcast(low | call("shl", high, 16), F32)
+        return Pair(low, select(holds([depth - whole % 2]), high, 0))
 
     stores = substitute(kernel.stores, {kernel.accumulator: Bitcast(ACCUMULATOR, I32)})
     operands = {"left": pair(kernel.left), "right": pair(kernel.right)}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from jitnn.codegen.cpu import analysis
-from jitnn.codegen.cpu.analysis import cost, points, scattered, task_count
+from jitnn.codegen.cpu.access import fetch
+from jitnn.codegen.cpu.analysis import accesses, cost, points, scattered, task_count
 from jitnn.codegen.cpu.arithmetic import apply, stored_element
 from jitnn.codegen.cpu.builder import Value
 from jitnn.codegen.cpu.frame import Frame
@@ -16,7 +18,7 @@ from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.reduction import reduce, reduce_part
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F32
-from jitnn.ir.index import Size, flatten
+from jitnn.ir.index import Size, flatten, free_variables
 from jitnn.ir.kernel import RowKernel, Store
 from jitnn.ir.scalar import Call, Hole, Load, Reduce, Scalar
 from jitnn.ir.terms import Term, substitute, walk
@@ -49,6 +51,27 @@ def _is_softmax_weight(term: Scalar, frame: Frame) -> bool:
     return is_exp and term.children[0] in frame.nonpositive
 
 
+def _streams(kernel: RowKernel, reduction: Reduce) -> list[Load | Store]:
+    """Memory is idle during a costly pass over a cached row, which so fetches what comes next."""
+    terms = walk([reduction.body], lambda term: not isinstance(term, Reduce))
+    if not any(analysis.is_costly(x) and kernel.inner[-1] in x.free for x in terms):
+        return []
+    if points(kernel.outer) == 1 or not sizes.at_most(points(kernel.inner), _KEPT_ROW):
+        return []
+    everywhere = {*kernel.outer, *kernel.inner}
+    return [x for x in accesses(kernel.fields) if free_variables([x.offset]) == everywhere]
+
+
+def _in_passing(
+    kernel: RowKernel, stores: list[Store], streams: list[Load | Store], point: Point
+) -> None:
+    """Does `stores`, and prefetches this row's results and the next row's inputs."""
+    point.store(stores)
+    for stream in streams:
+        row = kernel.outer[-1]
+        fetch(point.at({row: point.index(row) + int(isinstance(stream, Load))}), stream)
+
+
 def _reduce_row(
     point: Point, kernel: RowKernel
 ) -> tuple[Point, tuple[Store, ...], tuple[Store, ...]]:
@@ -71,7 +94,9 @@ def _reduce_row(
         elif reduction.function == "add" and _is_softmax_weight(body, frame):
             # The sum is from 1 to the row's length, so its reciprocal is safe.
             replacements[body / reduction] = replacements.get(body, body) * (1 / hole)
-        point = point.given({hole: reduce(point, reduction, stores)})
+        streams = [] if point.lanes else _streams(kernel, reduction)
+        also = partial(_in_passing, kernel, stores, streams) if stores or streams else None
+        point = point.given({hole: reduce(point, reduction, also)})
         rest = substitute(rest, replacements)
     return point, *rest
 

@@ -22,6 +22,8 @@ _ERF_WHOLE = (
     *(-1.6279137, -0.9183288, -0.14896306, 0.029451555),
     *(-0.0023014739, -0.00046186693, 0.000100264326),
 )
+# (r / tanh(r) - 1) / r^2 in r^2 for |r| <= log(2) / 4
+_COTH = (0.3333325, -0.022133395)
 # (log(1 + f) - f) / f^2 for |f| <= 1/3
 _LOG = (
     *(-0.5, 0.33333215, -0.249998, 0.20010446, -0.16680376),
@@ -118,12 +120,24 @@ def one_plus_erf(x: Value) -> Value:
     return intrinsic("copysign", _erf_from_tail(size, _ERF_WHOLE), x) + 1
 
 
+def one_plus_exp(x: Value) -> Value:
+    """As in a sigmoid. The sum hides what would underflow, so one scale is enough."""
+    p, e = _exp_parts(at_most(at_least(x, -20.0), 89.0))
+    half = _power_of_two(e - 1)
+    return fma(fma(p, half, half), 2, 1)
+
+
 def tanh(x: Value) -> Value:
+    """The addition formula, for |x| = r + log(s) / 2 where s is a power of two."""
     size = at_most(intrinsic("fabs", x), 10.0)
-    p, e = _exp_parts(size + size)
-    scale = _power_of_two(e)
-    less_one = fma(p, scale, scale - 1)
-    return intrinsic("copysign", less_one / (less_one + 2), x)
+    rounded = fma(size, 2 / math.log(2), _ROUNDER + 127)
+    r = fma(rounded - (_ROUNDER + 127), -math.log(2) / 2, size)
+    s, square = _power_of_two(rounded.bitcast("i32")), r * r
+    excess = _polynomial(square, _COTH) * square
+    above = fma(s - 1, excess, fma(s + 1, r, s - 1))
+    # Built on `above`, its rounding errors cancel as the result nears 1.
+    below = fma(excess - r, 2, above) + 2
+    return intrinsic("copysign", above / below, x)
 
 
 def log(x: Value) -> Value:
