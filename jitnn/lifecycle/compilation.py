@@ -30,7 +30,16 @@ from jitnn.lifecycle.devices import (
 from jitnn.runtime.backends import with_features
 from jitnn.saved.archive import is_saved_engine
 
-_EXTENSIONS = ("fuse", "gpu_features", "keep_wide", "memory_limit", "shapes", "target", "threads")
+_EXTENSIONS = (
+    "autotune",
+    "fuse",
+    "gpu_features",
+    "keep_wide",
+    "memory_limit",
+    "shapes",
+    "target",
+    "threads",
+)
 _GPU_FEATURES = {
     PerformanceMode.HIGH: ("dependent_launch",),
     PerformanceMode.EXTREME: ("dependent_launch", "wgmma", "tma"),
@@ -65,7 +74,7 @@ class Compilation:
 
     def set_performance_mode(self, mode: PerformanceMode | str) -> None:
         """On the CPU, LOW takes one thread and MEDIUM half of the cores. On a GPU that has them,
-        HIGH overlaps launches, and EXTREME also uses Hopper's matrix and copy instructions."""
+        HIGH overlaps launches, and EXTREME also uses Hopper's instructions and tunes kernels."""
         self._set(performance_mode=mode)
 
     def set_priority(self, priority: Priority | str) -> None:
@@ -153,16 +162,17 @@ class Compilation:
         given = self._options | {n: self._extension(n, x) for n, x in settings.extensions.items()}
         options: dict[str, Any] = {"precision": "float16"} if settings.float16 else {}
         mode = settings.performance_mode
+        if self.context is not None:
+            options["threads"] = self.context.threads
         if device.gpu is not None:
             target = gpu_target(str(given["target"])) if given.get("target") else device.gpu
+            options["autotune"] = mode is PerformanceMode.EXTREME
             for feature in _GPU_FEATURES.get(mode, ()):
                 with suppress(OptionError):
                     with_features(target, [feature])
                     options.setdefault("gpu_features", []).append(feature)
         elif mode in (PerformanceMode.LOW, PerformanceMode.MEDIUM):
             options["threads"] = 1 if mode is PerformanceMode.LOW else max(usable_cores() // 2, 1)
-        elif self.context is not None:
-            options["threads"] = self.context.threads
         return options | given | {"device": device.name}
 
     def _extension(self, name: str, value: bytes) -> Any:

@@ -34,7 +34,7 @@ class Executor:
     def __init__(self, compilation: Compilation) -> None:
         self._engine = engine = compilation.engine
         self._dialect, self._priority = compilation.dialect, compilation.settings.priority
-        self._cores = compilation.context and compilation.context.chosen_cores()
+        self._cores = compilation.context.chosen_cores() if compilation.context else None
         self.inputs = [TensorDesc.of(spec) for spec in engine.inputs]
         self.outputs = [TensorDesc.of(spec) for spec in engine.outputs]
         is_traced = isinstance(engine.model, FunctionModel)
@@ -99,7 +99,9 @@ class Executor:
         _queue(self._engine.device).submit(work, self._priority, seconds).add_done_callback(report)
         return outcome
 
-    def _prepared(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> Callable[[], Any]:
+    def _prepared(
+        self, inputs: Sequence[Any], outputs: Sequence[Any] | None
+    ) -> Callable[[], list[Any]]:
         self._shapes = None
         outputs = [None] * len(self.outputs) if outputs is None else outputs
         for role, given, count in (

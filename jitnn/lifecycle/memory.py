@@ -71,8 +71,8 @@ class TensorDesc:
 
     @classmethod
     def of(cls, spec: TensorSpec) -> Self:
-        shape = spec.shape and tuple(-1 if isinstance(size, str) else size for size in spec.shape)
-        return cls(spec.dtype, shape, spec.name)
+        shape = [-1 if isinstance(size, str) else size for size in spec.shape or ()]
+        return cls(spec.dtype, None if spec.shape is None else shape, spec.name)
 
     @property
     def is_dynamic(self) -> bool:

@@ -157,8 +157,8 @@ def _slots(
     codes: list[str] = []
     least = 0
     for word in text.split():
-        name, _, (code, *suffix) = word.partition(":")
-        mark, rest = "".join(suffix), indices[len(codes) :]
+        name, _, kind = word.partition(":")
+        code, mark, rest = kind[0], kind[1:], indices[len(codes) :]
         count = int(mark[1:]) if mark.startswith("*") else 1
         least += count * (mark != "?")
         taken = rest if mark == "+" else rest[:count]

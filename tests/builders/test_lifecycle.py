@@ -109,6 +109,7 @@ def test_settings_reach_the_engine():
     assert (options.threads, options.precision, options.fuse) == (1, "float16", False)
     extreme = built(unary(rows=-1), device="emulator", performance_mode="EXTREME")
     assert extreme.engine.target.features >= {"dependent_launch", "wgmma", "tma"}
+    assert extreme.engine.options.autotune
     for extension in ("colour", b"1"), ("fuse", b"no"), ("gpu_features", b'["tma"]'):
         with refused("INVALID_PARAMETER"):
             built(unary(), add_extension=extension)

@@ -8,15 +8,12 @@ from typing import Any
 
 import onnx
 
+from jitnn.frontends.base import mapped_operation
 from jitnn.frontends.onnx.graph import MAX_NODES, Body, Node
 from jitnn.frontends.onnx.registry import Operator, Takes
 from jitnn.frontends.onnx.types import AnyTensor, Narrow, Traced, stored, tagged, tensors_in
 from jitnn.ir.errors import ModelError, ShapeError, UnsupportedError
 from jitnn.ops import Tensor
-from jitnn.ops.builder import source_operation
-
-_MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-"""What Python raises in a mapping that meets, say, a list of the wrong length."""
 
 
 class Interpreter:
@@ -44,11 +41,8 @@ class Interpreter:
     def own_work(self) -> Iterator[None]:
         """Attributes ops to the current node. Those of its subgraphs stand for themselves."""
         node = self._nodes[-1]
-        with source_operation(node.kind, node.place):
-            try:
-                yield
-            except _MISFITS as error:
-                raise ShapeError(f"its inputs or attributes do not fit: {error}") from error
+        with mapped_operation(node.kind, node.place):
+            yield
 
     def call(self, body: Body, arguments: Sequence[Traced]) -> list[Traced]:
         if len(arguments) != len(body.inputs):

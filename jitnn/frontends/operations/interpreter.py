@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jitnn import ops
-from jitnn.frontends.base import TensorSpec
+from jitnn.frontends.base import TensorSpec, mapped_operation
 from jitnn.frontends.operations.arguments import MOVING, TAKING_STORED, Stored, one_int
 from jitnn.frontends.operations.graph import Graph, Operand, Operation, Quantization, describe
 from jitnn.frontends.operations.status import MissedDeadlineError
@@ -80,15 +80,18 @@ class Interpreter:
     ) -> list[Tensor]:
         return self.call(models[0 if _holds(condition) else 1], values)
 
-    def loop(self, models: Sequence[Graph], values: Sequence[Tensor]) -> list[Tensor]:
+    def loop(
+        self, models: Sequence[Graph], values: Sequence[Tensor], timeout: float | None = None
+    ) -> list[Tensor]:
         """The clock is the thread's own, so that compiling kernels does not count."""
         (condition, body), outer = models, self._deadline
-        self._deadline = deadline = outer or time.thread_time() + LOOP_TIMEOUT.get()
+        timeout = LOOP_TIMEOUT.get() if timeout is None else timeout
+        self._deadline = deadline = outer or time.thread_time() + timeout
         state = dict(enumerate(values))
         self._frames.append(state)
         while _holds(self.call(condition, list(state.values()))[0]):
             if time.thread_time() > deadline:
-                raise MissedDeadlineError(f"WHILE outlasted its timeout of {LOOP_TIMEOUT.get()} s")
+                raise MissedDeadlineError(f"WHILE outlasted its timeout of {timeout} s")
             state.update(enumerate(self.call(body, list(state.values()))))
         self._deadline = outer
         return list(self._frames.pop().values())
@@ -97,10 +100,10 @@ class Interpreter:
         outputs = [graph.operands[index] for index in operation.outputs]
         if operation.mapping in (Interpreter.branch, Interpreter.loop):
             passed = _arguments(graph, operation, lambda index: _tensor(graph, index, values))
-            results = operation.mapping(self, **passed)
+            results = operation.mapping(self, **passed, **operation.attributes)
         else:
             results = None
-        with source_operation(operation.name, place):
+        with mapped_operation(operation.name, place):
             results = _compute(graph, operation, values) if results is None else results
             if len(results) < len(outputs):
                 raise ShapeError(f"it gives {len(results)} outputs here, not {len(outputs)}")

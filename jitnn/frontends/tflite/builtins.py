@@ -72,6 +72,8 @@ def _sequence_lstm(x: Tensor, cell: Sequence[Any], **settings: Any) -> Tensor:
     return recurrent.sequence_lstm(x, cell, **settings)[0]
 
 
+_LOOP_SECONDS = 60
+"""TFLite sets no limit, but an endless loop would be unrolled until memory ran out."""
 _ACT = "FusedActivationFunction=act"
 _SLIDING = f"Padding=scheme StrideW=stride_w StrideH=stride_h {_ACT}"
 _CONV = f"{_SLIDING} DilationWFactor=dilation_w DilationHFactor=dilation_h"
@@ -226,7 +228,12 @@ BUILTINS: dict[str, Builtin] = {
         recurrent.sequence_rnn, "x cell*4", f"{_ACT} TimeMajor=time_major"
     ),
     "UNPACK": _op(movement.unstack, "x", "Axis=axis", axis=0),
-    "WHILE": _op(Interpreter.loop, "values*", "CondSubgraphIndex=models BodySubgraphIndex=models"),
+    "WHILE": _op(
+        Interpreter.loop,
+        "values*",
+        "CondSubgraphIndex=models BodySubgraphIndex=models",
+        timeout=_LOOP_SECONDS,
+    ),
 }
 CUSTOM: dict[str, Builtin] = {
     "TFLite_Detection_PostProcess": _op(

@@ -87,7 +87,8 @@ def lstm_layer(
     needed = [*cell[first:4], *cell[4 + first : 8], *cell[11 + first : 15]]
     if any(x is None for x in needed) or (first and cell[4] is not None):
         raise ShapeError("each gate needs both weights and a bias, or the input gate none of them")
-    recurrent, peepholes = ops.concat(cell[4 + first : 8]), [cell[8], cell[9], None, cell[10]]
+    recurrent = ops.concat(cell[4 + first : 8])
+    peepholes: Tensors = [cell[8], cell[9], None, cell[10]]
 
     def step(driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         h, c = states
