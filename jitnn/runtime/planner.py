@@ -23,6 +23,7 @@ from jitnn.ops.leaves import Input
 from jitnn.ops.state import Append
 from jitnn.passes import pipeline
 from jitnn.passes.rewrite import replace
+from jitnn.runtime.division import divided
 from jitnn.runtime.plan import PlannedKernel, Stage
 from jitnn.runtime.recent import Recent
 
@@ -218,7 +219,7 @@ class Planner:
         return route
 
     def _stage(self, outputs: Sequence[Tensor], scope: SizeScope) -> Stage:
-        steps = pipeline.lower(outputs, self.generator, self.settings)
+        steps = divided(pipeline.lower(outputs, self.generator, self.settings), self.generator)
         programs = dict.fromkeys((step.kernel, step.name) for step in steps)
         generated = {key: self.generator.generate(*key) for key in programs}
         kernels = [PlannedKernel(step, generated[step.kernel, step.name]) for step in steps]

@@ -89,5 +89,5 @@ def _is_sound(entry: Any) -> bool:
         return False
     texts = [entry.get(name) for name in (*Key._fields, "schedule")]
     times = [entry.get(name) for name in ("microseconds", "untuned_microseconds")]
-    are_times = all(type(time) in (int, float) and 0 <= time < math.inf for time in times)
+    are_times = all(isinstance(time, int | float) and 0 <= time < math.inf for time in times)
     return are_times and all(isinstance(text, str) for text in texts)

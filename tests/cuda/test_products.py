@@ -23,7 +23,7 @@ def test_every_tiling(gpu_device, randn, monkeypatch, shape, transposed):
         matches = [x for x in tiling.candidates(problem, target) if x[:3] == shape[:3]]
         return matches[-1] if transposed else matches[0]
 
-    monkeypatch.setattr(matmul, "choose_tiling", forced)
+    monkeypatch.setattr(matmul, "ranked_tilings", lambda *args: [forced(*args)])
     a, b, bias = randn(136, 808, dtype=F16), randn(808, 152, dtype=F16), randn(152, dtype=F16)
 
     if transposed:
@@ -177,7 +177,7 @@ def test_tf32_is_used_only_when_asked_for(gpu_device, randn):
 def test_long_float32_sums_do_not_drift(gpu_device, randn, monkeypatch):
     """Tensor cores truncate, so a long sum of positive products would fall short in them."""
     one_warp_deep = tiling.Tiling(32, 32, (2, 2, 1), depth=32)
-    monkeypatch.setattr(matmul, "choose_tiling", lambda *_: one_warp_deep)
+    monkeypatch.setattr(matmul, "ranked_tilings", lambda *_: [one_warp_deep])
     a, b = np.abs(randn(16, 30_000)), np.abs(randn(30_000, 16))
 
     actual, _ = run_one(ops.matmul, a, b, device=gpu_device)

@@ -136,7 +136,7 @@ def test_every_wgmma_tiling(hopper, randn, monkeypatch, shape):
         matches = (x for x in tiling.candidates(problem, target) if x.in_groups)
         return next(x for x in matches if x[:2] == shape[:2])
 
-    monkeypatch.setattr(matmul, "choose_tiling", forced)
+    monkeypatch.setattr(matmul, "ranked_tilings", lambda *args: [forced(*args)])
     a, b = randn(296, 136, dtype=BF16), randn(296, 152, dtype=BF16)
 
     actual, source = run_one(lambda a, b: a.mT @ b, a, b, device=hopper, gpu_features=["wgmma"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jitnn.codegen.cuda.attention import attention_choices, generate_attention
 from jitnn.codegen.cuda.choices import Choices
+from jitnn.codegen.cuda.long_rows import divide_rows
 from jitnn.codegen.cuda.matmul import generate_matmul, matmul_choices
 from jitnn.codegen.cuda.pointwise import generate_map, generate_serial
 from jitnn.codegen.cuda.products import weight_layout
@@ -43,6 +44,9 @@ class CudaGenerator:
                 return generate_matmul(kernel, name, self.target)
         assert isinstance(kernel, AttentionKernel)
         return generate_attention(kernel, name, self.target)
+
+    def divide(self, kernel: Kernel) -> list[Kernel]:
+        return divide_rows(kernel, self.target) if isinstance(kernel, RowKernel) else [kernel]
 
     def choices(self, kernel: Kernel) -> Choices | None:
         """For a kernel that can be tuned. Its first schedule is the one that `generate` uses."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jitnn.codegen.cuda.ranges import count_range, power_of_two, typical_length
 from jitnn.codegen.cuda.vectors import VECTOR_BYTES, Run, best_run, is_sequential, widest_dividing
 from jitnn.codegen.cuda.writer import WARP
-from jitnn.ir.index import Size, Var, ceil_div
+from jitnn.ir.index import Size, Var
 from jitnn.ir.kernel import Store
 from jitnn.ir.scalar import Load
 from jitnn.ir.target import GpuTarget
@@ -53,15 +53,16 @@ class RowSchedule(NamedTuple):
 def choose_row_schedule(rows: Rows, target: GpuTarget) -> RowSchedule:
     length = typical_length(rows.column.extent)
     threads = target.multiprocessors * _THREADS_FOR_EACH_MULTIPROCESSOR
-    schedule = _arrange(rows, length, power_of_two(threads // count_range(1, rows.number).typical))
+    number = count_range(1, rows.number)
+    schedule = _arrange(rows, length, power_of_two(threads // number.typical))
     width = schedule.run.width
     steps = -(-length // (schedule.members * width))
     if isinstance(rows.column.extent, int) and steps * width * rows.kept <= RESIDENT_REGISTERS:
         return schedule._replace(steps=steps, resident=True)
     schedule = schedule._replace(steps=max(min(steps, _POINTS_IN_FLIGHT // width), 2))
-    blocks = ceil_div(rows.number, schedule.rows)
-    if not (rows.may_share and isinstance(blocks, int)):
+    if not rows.may_share or number.most is None:
         return schedule
+    blocks = -(-number.typical // schedule.rows)
     parts = min(2 * target.multiprocessors // blocks, length * schedule.rows // _SHORTEST_PART)
     return schedule._replace(parts=max(parts, 1))
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from jitnn.codegen.cuda.groups import Group, in_passes
 from jitnn.codegen.cuda.indices import Local, Text, all_of
+from jitnn.codegen.cuda.ranges import count_range
 from jitnn.codegen.cuda.row_schedules import RESIDENT_REGISTERS, Rows, choose_row_schedule
 from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.sweeps import early_loads
@@ -28,6 +29,12 @@ def generate_rows(
     return _RowKernelWriter(kernel, target, weight).write(name)
 
 
+def blocks_for_a_row(kernel: RowKernel, target: GpuTarget) -> int:
+    """Those that could share a row, if each pass had a launch of its own."""
+    rows = _RowKernelWriter(kernel, target, None).describe()
+    return choose_row_schedule(rows._replace(may_share=True), target).parts
+
+
 class _RowKernelWriter:
     def __init__(self, kernel: RowKernel, target: GpuTarget, weight: Buffer | None) -> None:
         self.kernel, self.weight = kernel, weight
@@ -43,7 +50,7 @@ class _RowKernelWriter:
         self.work: list[Sequence[Term]] = [[self.bodies[x] for x in each] for each in self.passes]
         self.work.append(self.stores)
         self.reused = self._reused_values()
-        self.schedule = schedule = choose_row_schedule(self._describe(), target)
+        self.schedule = schedule = choose_row_schedule(self.describe(), target)
         self.writer = Writer(kernel, target, schedule.members * schedule.rows, resident=1)
         self.member, self.part = Local("member", schedule.members), Local("part", schedule.parts)
         stride = schedule.rows if schedule.strided else 1
@@ -70,7 +77,7 @@ class _RowKernelWriter:
                         reused[first].append(term)
         return reused
 
-    def _describe(self) -> Rows:
+    def describe(self) -> Rows:
         touched = accesses(term for roots in self.work for term in roots)
         words = sum(-(-x.dtype.itemsize // 4) for each in self.reused for x in each)
         return Rows(
@@ -86,9 +93,10 @@ class _RowKernelWriter:
         writer, schedule = self.writer, self.schedule
         group = Local("group", ceil_div(self.row.extent, schedule.rows))
         if schedule.parts > 1:
-            assert isinstance(group.extent, int)
+            most_rows = count_range(1, self.row.extent).most
+            assert most_rows is not None
             results = group.extent * schedule.rows * schedule.parts * len(self.bodies)
-            writer.share_between_blocks(results * _LARGEST_ITEM, group.extent)
+            writer.share_between_blocks(results * _LARGEST_ITEM, -(-most_rows // schedule.rows))
         if schedule.strided:
             member, row = writer.thread // schedule.rows, writer.thread % schedule.rows
         else:

@@ -128,6 +128,7 @@ class ScalarPrinter(IndexPrinter):
         super().__init__(index_type)
         self.overflow_flags: dict[Buffer, str] = {}
         """For each fault buffer of a `Narrowed`, the variable in which a thread notes overflow."""
+        self.rounds_each_product = False
         self._rounded: set[Term] = set()
 
     def keep_rounded(self, x: Scalar) -> None:
@@ -137,7 +138,7 @@ class ScalarPrinter(IndexPrinter):
             self.keep_rounded(x.if_false)
         elif isinstance(x, Call) and x.function == "neg":
             self.keep_rounded(x.operands[0])
-        elif isinstance(x, Call) and x.function == "mul" and x.dtype in FLOATS:
+        else:
             self._rounded.add(x)
 
     def scalar(self, x: Scalar) -> str:
@@ -199,7 +200,8 @@ class ScalarPrinter(IndexPrinter):
                 arguments = [texts[x] for x in operands]
                 if (x := _erf_operand(term)) is not None and x in texts:
                     return _call("one_plus_erf", [texts[x]])
-                if term in self._rounded:
+                is_product = function == "mul" and term.dtype in FLOATS
+                if is_product and (self.rounds_each_product or term in self._rounded):
                     return _call("__fmul_rn" if term.dtype == F32 else "__dmul_rn", arguments)
                 return apply(function, operands[0].dtype, *arguments)
             case Load(when=when):

@@ -24,6 +24,10 @@ def shared_aligned(size: int) -> int:
     return -(-size // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
 
 
+class RoundsEachProduct:
+    """Marks kernels that must compute equal values alike, which fused multiply-adds may not."""
+
+
 class Writer(VectorPrinter):
     """Collects the body of one kernel. Buffers, sizes and `thread` are declared at the start."""
 
@@ -34,6 +38,7 @@ class Writer(VectorPrinter):
         is_small = kernel.fits_int32() and all(sizes.at_most(x, 1 << 30) for x in kernel.symbols)
         super().__init__("int" if is_small else "i64")
         self.kernel, self.target, self.threads = kernel, target, threads
+        self.rounds_each_product = isinstance(kernel, RoundsEachProduct)
         self.thread = Local("thread", threads)
         self.must_wait = self._is_dependent = "dependent_launch" in target.features
         """Whether the previous kernel may still be running at this point of the text."""
