@@ -73,6 +73,16 @@ class File:
         return path
 
 
+def with_vectors_quantised_along_axis_0(path, copy):
+    """Some files give a bias its filter's axis, which LiteRT refuses."""
+    file = File()
+    file.model = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
+    for tensor in file.model.subgraphs[0].tensors:
+        if tensor.quantization and np.size(tensor.shape) == 1:
+            tensor.quantization.quantizedDimension = 0
+    return file.write(copy)
+
+
 def litert(path, inputs, kernels=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES):
     interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels, num_threads=1)
     interpreter.allocate_tensors()

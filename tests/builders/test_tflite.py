@@ -8,7 +8,13 @@ from jitnn.frontends.tflite.builtins import BUILTINS, CUSTOM
 from tests.builders.vectors import DATA
 
 pytest.importorskip("ai_edge_litert")
-from tests.builders.flatbuffer import File, OpResolverType, Tensor, litert
+from tests.builders.flatbuffer import (
+    File,
+    OpResolverType,
+    Tensor,
+    litert,
+    with_vectors_quantised_along_axis_0,
+)
 
 rng = np.random.default_rng(0)
 
@@ -315,16 +321,14 @@ def test_bad_files_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("tflite/*.tflite")), ids=lambda path: path.stem)
-def test_published_model_is_as_close_as_litert_is_to_itself(path):
+def test_published_model_is_as_close_as_litert_is_to_itself(path, tmp_path):
     engine, draws = jitnn.compile(path, device="cpu"), np.random.default_rng(1)
     (spec,) = engine.inputs
     shape = [1 if isinstance(size, str) else size for size in spec.shape]
     low, high, slack = (0, 1, 1e-4) if spec.dtype.kind == "f" else (-128, 128, 1)
     inputs = [draws.uniform(low, high, shape).astype(spec.dtype) for _ in range(8)]
     found = np.array([engine(x) for x in inputs], float)
-    if path.stem == "person_detect":  # LiteRT refuses its biases. The output is a softmax.
-        np.testing.assert_allclose((found + 128).sum(-1), 256, atol=1)
-        return
+    path = with_vectors_quantised_along_axis_0(path, tmp_path / path.name)
     plain, tuned = (
         np.array([litert(path, [x], kernels)[0] for x in inputs], float)
         for kernels in (OpResolverType.BUILTIN_REF, OpResolverType.BUILTIN)

@@ -26,6 +26,7 @@ from jitnn.ops.boxes import suppress
 from jitnn.ops.indexing import take_at
 from jitnn.ops.padding import folded_positions
 from jitnn.ops.sorting import unravel
+from jitnn.ops.unrolling import stack_rows
 
 _SINGULAR = 1e-5
 _LONGEST_STEP = 1.5
@@ -164,12 +165,17 @@ def generate_proposals(
 
 
 def _best(scores: Tensor, boxes: Tensor, least: float, iou: float, most: int) -> list[Tensor]:
-    """Each row's scores in falling order, with -inf where suppressed; and their positions."""
-    good = one_int((scores > least).sum(1).max())
-    count = sizes.minimum(1 << max(good - 1, 0).bit_length(), scores.shape[1])
-    scores, order = ops.top_k(scores, count)
-    kept = _survivors(scores > least, _rows(boxes, order), iou, most)
-    return [ops.where(kept, scores, -math.inf), order]
+    """The scores of each row's `most` best survivors, filled out with -inf; and their positions.
+
+    Few are wanted of many boxes, so taking them in turn beats sorting and comparing all pairs.
+    """
+    scores, taken = ops.where(scores > least, scores, -math.inf), []
+    for _ in range(sizes.fixed(sizes.minimum(most, scores.shape[1]))):
+        best = ops.argmax(scores, 1, True)
+        taken.append((ops.take_along_axis(scores, best, 1)[:, 0], best[:, 0]))
+        beaten = _overlaps(_rows(boxes, best), boxes) >= iou
+        scores = ops.where(beaten | (ops.arange(scores.shape[1]) == best), -math.inf, scores)
+    return [stack_rows(rounds).T for rounds in zip(*taken, strict=True)]
 
 
 def _leading(scores: Tensor, count: Size) -> tuple[Tensor, Tensor]:
@@ -201,7 +207,8 @@ def postprocess_detections(
     boxes = _moved(anchors[:, :2], anchors[:, 2:], deltas[..., :4] / ops.constant(divisors, F32))
     if per_class:
         rows = scores.mT.reshape(images * classes, count)
-        rows, order = _best(rows, ops.repeat(boxes, classes, 0), least_score, iou, most_per_class)
+        wanted = min(most, most_per_class)
+        rows, order = _best(rows, ops.repeat(boxes, classes, 0), least_score, iou, wanted)
         scores, places = _leading(rows.reshape(images, -1), most)
         labels, found = places // rows.shape[1], scores > -math.inf
         picked = ops.take_along_axis(order.reshape(images, -1), places, 1)
