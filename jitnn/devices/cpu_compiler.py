@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-from functools import cache, cached_property
+import weakref
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from jitnn.devices.base import Compiler
@@ -17,6 +18,7 @@ os.register_at_fork(
     before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
 )
 _LIBRARY_NUMBERS = itertools.count()
+_LIBRARIES_PER_LINKER = 32
 
 
 @cache
@@ -28,8 +30,9 @@ def _llvm() -> Any:
     return llvm
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some memory for each library it ever had, so it is replaced now and then."""
     return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
@@ -90,10 +93,23 @@ class LlvmCompiler(Compiler):
                 return bytes(self._machine.emit_object(module))
 
 
-def link(binary: bytes, *names: str) -> Any:
-    """Maps each of `names` to its address. The code stays loaded while this is referenced."""
-    library = _llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
+class Code(dict[str, int]):
+    """The addresses of functions, which stay loaded while this is referenced."""
+
+
+def _unload(library: Any, linker: Any) -> None:
+    """Holding the linker until now keeps the garbage collector from closing it first."""
+    library.close()
+
+
+def link(binary: bytes, *names: str) -> Code:
+    builder = _llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name in names:
-        library.export_symbol(name)
+        builder.export_symbol(name)
     with _LOCK:
-        return library.link(_linker(), f"jitnn{next(_LIBRARY_NUMBERS)}")
+        number = next(_LIBRARY_NUMBERS)
+        linker = _linker(number // _LIBRARIES_PER_LINKER)
+        library = builder.link(linker, f"jitnn{number}")
+    code = Code({name: library[name] for name in names})
+    weakref.finalize(code, _unload, library, linker).atexit = False
+    return code
