@@ -8,7 +8,7 @@ from jitnn.codegen.cpu import winograd
 from jitnn.codegen.cpu.convolution import window_3x3
 from jitnn.ir.dtypes import BF16, F16, F32, F64, I32
 from jitnn.ir.index import Symbol
-from jitnn.ir.kernel import INTEGER_ACCUMULATOR, MatmulKernel
+from jitnn.ir.kernel import ACCUMULATOR, INTEGER_ACCUMULATOR, MatmulKernel
 from jitnn.ir.scalar import cast
 from tests.cpu.harness import VARIANTS, Compiled, assert_close, generator_for, randn, run, unset
 from tests.cpu.kernels import Tensor, attention, matmul, pack, patches, variables
@@ -88,6 +88,24 @@ def test_quantised_weights(variant, rows, columns, depth):
     kernel = MatmulKernel(b, m, n, k, *operands, stores, depth, True, False)
     arrays = x, pack(w, generator_for(variant))[0], unset(1, rows, columns, dtype=I32)
     np.testing.assert_array_equal(run(kernel, *arrays, variant=variant)[2], x.astype(I32) @ w)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("images", "pixels", "columns"), [(1, 25, 8), (3, 17, 75), (9, 2, 21)])
+def test_results_stored_by_columns(variant, images, pixels, columns):
+    rows = images * pixels
+    x, w, shift = randn(1, rows, 9), randn(1, 9, columns, seed=1), randn(rows, seed=2)
+    packed, right = pack(w, generator_for(variant))
+    b, m, n, k = variables(b=1, m=rows, n=columns, k=9)
+    value = ACCUMULATOR + Tensor(2, rows)(m)
+    store = Tensor(3, images, columns, pixels).store(value, m // pixels, n, m % pixels)
+    operands = Tensor(0, *x.shape)(b, m, k), right(b, k, n)
+    kernel = MatmulKernel(b, m, n, k, *operands, (store,), 9, True, False)
+
+    actual = run(kernel, x, packed, shift, unset(images, columns, pixels), variant=variant)[3]
+
+    expected = (x.astype(F64) @ w + shift[:, None]).reshape(images, pixels, columns)
+    assert_close(actual, expected.transpose(0, 2, 1), 2e-6)
 
 
 @pytest.mark.parametrize("depth", [30, 1601])

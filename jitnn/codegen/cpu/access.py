@@ -83,9 +83,12 @@ def _gather(point: Point, term: Load, offsets: Value, near: bool) -> Value:
         return each(offsets)
     result = [f.constant(0, element, width)]
     with f.inside(offsets.scope):
-        start = f.lift(least(offsets.lane(0).resize("i64"), point.index(term.buffer.size) - width))
+        last = point.index(term.buffer.size) - width
+        start = f.lift(least(offsets.lane(0).resize("i64"), last))
         picks = offsets - start.resize(offsets.element)
-        far = any_lane(picks.binary("icmp uge", width)) | (start < 0)
+        far = any_lane(picks.binary("icmp uge", width))
+        if (too_small := last < 0) is not False:
+            far |= too_small
         with f.when(far, result):
             result[0] = each(f.pin(offsets))
         with f.when(~far, result):

@@ -34,6 +34,7 @@ from jitnn.codegen.cpu.microkernel import (
 )
 from jitnn.codegen.cpu.point import Point, evaluate
 from jitnn.codegen.cpu.staging import Span, in_place, row_stride, stage
+from jitnn.codegen.cpu.turning import SQUARE, runs_down_columns, store_turned
 from jitnn.ir import index
 from jitnn.ir.dtypes import F32
 from jitnn.ir.index import Size, Var, free_variables, stride
@@ -317,10 +318,12 @@ class Matmul:
                         copy(at, row, position)
 
     def _epilogue(self, point: Point, rows: Span, columns: Span, sums: Matrix) -> None:
-        width = min(self.width, 2 * self.lanes)
+        width, start = min(self.width, 2 * self.lanes), columns.start
+        if width % SQUARE == 0 and runs_down_columns(self.kernel):
+            width, start = SQUARE, store_turned(point, self.kernel.stores, rows, columns, sums)
         stores = self.kernel.stores
         together = 2 if any(map(is_costly, walk(stores))) else 1
-        for vector in point.sweep(columns.var, width, columns.start, columns.stop):
+        for vector in point.sweep(columns.var, width, start, columns.stop):
             column = vector.index(columns.var) - columns.start
             with self.f.loop(0, rows.length, together) as first:
                 points = []

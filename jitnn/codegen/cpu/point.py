@@ -271,7 +271,16 @@ class Point:
             yield f.pin(bad)
 
     def _check(self, term: scalar.Checked) -> Value:
-        position, extent = self.value(term.position), self.index(term.extent)
+        f, position, extent = self.function, self.value(term.position), self.index(term.extent)
+        if position.lanes == 1 or term.when:
+            return self._wrap(term, position, extent)
+        # Either is negative unless the position is in range as it stands, which most are.
+        signs, result = position | (extent - 1) - position, [position]
+        with f.inside(signs.scope), f.when(any_lane(signs < 0), result):
+            result[0] = self._wrap(term, f.pin(position), extent)
+        return result[0]
+
+    def _wrap(self, term: scalar.Checked, position: Value, extent: Int) -> Value:
         wrapped = select(position < 0, position + extent, position)
         inside = wrapped.binary("icmp ult", extent)
         for bad in self._reporting([~inside, *self.holds(term.when)]):
