@@ -24,7 +24,7 @@ from jitnn.passes.rewrite import Uses, attributed_to, rewrite
 from jitnn.passes.storage_rules import uses_matrix_kernel
 from jitnn.passes.weights import fold_into_convolution, merge_projections
 
-_MANY_CHANNELS = 32
+_MANY_CHANNELS = 8
 NARROW_TYPES: dict[str | None, DType] = {"float16": F16, "bfloat16": BF16}
 
 
