@@ -20,19 +20,28 @@ _TOLERANCES = {BF16: 2**-6, F16: 2**-9, F32: 2**-16}
 """Of the largest difference, relative to the largest result. The coarsest type comes first."""
 
 
-def sample_contents(kernel: Tunable, size_of: SizeValues) -> list[Array]:
-    """Small multiples of a power of two, whose products have the same sum in any order."""
+def sample_contents(kernel: Tunable, size_of: SizeValues, *, tame: bool) -> list[Array]:
+    """Small multiples of a power of two, whose products have the same sum in any order.
+
+    If `tame`, all but the operands hold ones, which suit any mask, scale or divisor.
+    """
     # Sums near 1 keep activations from saturating, and softmax from being flat.
     depth = size_of(kernel.depth.extent) if isinstance(kernel, MatmulKernel) else 1
     unit = 2.0 ** -round(math.log2(np.square(_LEVELS).mean() * math.sqrt(depth)) / 2)
     lookups = [term for term in kernel.terms if isinstance(term, Lookup)]
     zeroed = {*walk(lookups, lambda term: not isinstance(term, Checked)), *_faults(kernel)}
     summed = set(walk(term for term in kernel.terms if isinstance(term, Reduce)))
+    if isinstance(kernel, MatmulKernel):
+        operands = set(walk([kernel.left, kernel.right]))
+    else:
+        operands = set(walk([kernel.queries, kernel.keys, kernel.values]))
     random = np.random.default_rng(0)
 
     def levels(buffer: Buffer) -> Array:
         if buffer in zeroed:  # No check keeps such a position inside its buffer.
             return np.zeros_like(_LEVELS)
+        if tame and buffer not in operands:
+            return np.ones_like(_LEVELS)
         if buffer.dtype in FLOATS:  # A norm's sums of squares are positive.
             return unit * (abs(_LEVELS) if buffer in summed else _LEVELS)
         return _LEVELS if buffer.dtype in SIGNED else abs(_LEVELS) - 1
@@ -43,14 +52,28 @@ def sample_contents(kernel: Tunable, size_of: SizeValues) -> list[Array]:
     ]
 
 
+def is_telling(kernel: Tunable, contents: Sequence[Array], results: Sequence[Array]) -> bool:
+    """Whether a wrong schedule would show in results like these. Among NaNs it would not."""
+
+    def varies(values: Array) -> bool:
+        finite = values[np.isfinite(values)]
+        return 4 * finite.size > values.size and bool((finite != finite[0]).any())
+
+    pairs = zip(_written(kernel), results, strict=True)
+    return any(varies(x[x != contents[buffer.position]]) for buffer, x in pairs)
+
+
 def results_agree(kernel: Tunable, actual: Sequence[Array], expected: Sequence[Array]) -> bool:
     """Both have the contents of the written buffers, in order."""
     types = {term.dtype for term in kernel.terms if isinstance(term, Scalar)}
     types |= {F16} if kernel.tf32 else set()  # They have the same precision.
     tolerance = next((x for dtype, x in _TOLERANCES.items() if dtype in types), _TOLERANCES[F32])
-    written, faults = [x for x in kernel.buffers if x in kernel.written], _faults(kernel)
-    triples = zip(written, actual, expected, strict=True)
+    triples, faults = zip(_written(kernel), actual, expected, strict=True), _faults(kernel)
     return all(_are_close(a, b, tolerance) for buffer, a, b in triples if buffer not in faults)
+
+
+def _written(kernel: Tunable) -> list[Buffer]:
+    return [buffer for buffer in kernel.buffers if buffer in kernel.written]
 
 
 def _faults(kernel: Tunable) -> set[Buffer]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from jitnn.devices.base import Device
 from jitnn.ir.dtypes import Array
-from jitnn.ir.kernel import Program
+from jitnn.ir.kernel import Kernel, Program
 from jitnn.ir.sizes import SizeValues
 from jitnn.passes.layout import Role, Slot
 from jitnn.passes.lowering import Step
@@ -18,7 +18,6 @@ from jitnn.runtime.placement import Placement
 from jitnn.runtime.plan import PlannedKernel, Stage
 from jitnn.runtime.pools import Pool
 from jitnn.runtime.stats import Stats
-from jitnn.tuning.samples import Tunable, sample_contents
 
 Clock = Callable[[], float]
 _ROUNDS = 7
@@ -29,16 +28,16 @@ _MOST_REPEATS = 100
 class Trial(CopyingLane):
     """Its stage has a launch for each program, and they are run one at a time."""
 
-    def __init__(self, resources: Resources, placement: Placement, contents: list[Array]) -> None:
+    def __init__(self, resources: Resources, placement: Placement) -> None:
         super().__init__(resources)
         self.arrange(placement)
-        self._contents, self._each = contents, self._launches(overlapping=False)
+        self._each = self._launches(overlapping=False)
 
-    def results(self, number: int) -> list[Array]:
+    def results(self, number: int, contents: Sequence[Array]) -> list[Array]:
         """The written buffers, which start with their made-up contents too."""
         end = self.placement.staged_end
-        written = self._staged(Role.OUTPUT, self._contents)
-        for array, staged in [*self._staged(Role.INPUT, self._contents), *written]:
+        written = self._staged(Role.OUTPUT, contents)
+        for array, staged in [*self._staged(Role.INPUT, contents), *written]:
             staged[...] = array
         self._upload(0, end)
         self.stream.launch(self._each[number])
@@ -66,7 +65,7 @@ class Trial(CopyingLane):
 
 @contextmanager
 def trial_of(
-    kernel: Tunable,
+    kernel: Kernel,
     programs: Sequence[Program],
     size_of: SizeValues,
     device: Device,
@@ -85,10 +84,10 @@ def trial_of(
         cleanup.callback(pinned.close)
         memory.release(memory.acquire(placement.size))  # If it does not fit, compile nothing.
         with library.compiling(programs):
-            contents = sample_contents(kernel, size_of)
+            pinned.release(pinned.acquire(placement.staged_end))
         loaded = {
             x.source: device.load(library.binary(x), x.name, x.shared_bytes) for x in programs
         }
-        trial = Trial(Resources(device, memory, pinned, loaded, Stats()), placement, contents)
+        trial = Trial(Resources(device, memory, pinned, loaded, Stats()), placement)
         cleanup.callback(trial.stream.synchronize)
         yield trial

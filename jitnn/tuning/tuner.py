@@ -14,6 +14,7 @@ from pathlib import Path
 from jitnn.codegen.cuda import CudaGenerator
 from jitnn.codegen.cuda.choices import Choices
 from jitnn.devices.base import Device
+from jitnn.ir.dtypes import Array
 from jitnn.ir.errors import OutOfMemoryError
 from jitnn.ir.kernel import Program
 from jitnn.ir.sizes import SizeValues
@@ -22,8 +23,8 @@ from jitnn.options import Options
 from jitnn.runtime.plan import PlannedKernel
 from jitnn.runtime.planner import Tune
 from jitnn.runtime.scheduler import Scheduler
-from jitnn.tuning.samples import Tunable, results_agree
-from jitnn.tuning.trial import Clock, trial_of
+from jitnn.tuning.samples import Tunable, is_telling, results_agree, sample_contents
+from jitnn.tuning.trial import Clock, Trial, trial_of
 from jitnn.tuning.winners import Key, Winner, add_winner, open_winners, read_winners
 
 DEFAULT_SECONDS = 60
@@ -47,6 +48,22 @@ def tuner_for(options: Options, target: Target, scheduler: Scheduler) -> Tune | 
         return None
     seconds = DEFAULT_SECONDS if options.autotune is True else options.autotune
     return Tuner(target, scheduler, seconds, winners, path).tune
+
+
+class _CannotCheck(Exception):
+    pass
+
+
+def _reference(
+    kernel: Tunable, size_of: SizeValues, trial: Trial
+) -> tuple[list[Array], list[Array]]:
+    """Contents for the buffers, and the untuned program's results from them."""
+    for tame in (False, True):
+        contents = sample_contents(kernel, size_of, tame=tame)
+        results = trial.results(0, contents)
+        if is_telling(kernel, contents, results):
+            return contents, results
+    raise _CannotCheck("on made-up data its results are not finite, or are all equal")
 
 
 class Tuner:
@@ -95,8 +112,8 @@ class Tuner:
         start = self._clock()
         try:
             winner = self._measure(kernel, name, choices, size_of, self._clock)
-        except OutOfMemoryError as error:
-            warnings.warn(f"{name} is not tuned, for lack of memory: {error}", stacklevel=2)
+        except (OutOfMemoryError, _CannotCheck) as error:
+            warnings.warn(f"{name} is not tuned: {error}", stacklevel=2)
             return None
         finally:
             self._seconds_left -= self._clock() - start
@@ -115,9 +132,10 @@ class Tuner:
         library = copy.copy(scheduler.library)
         library.binaries = dict(library.binaries)  # The engine keeps only the winner's.
         with trial_of(kernel, programs, size_of, scheduler.device, library, room) as trial:
-            expected, right = trial.results(0), [0]
+            contents, expected = _reference(kernel, size_of, trial)
+            right = [0]
             for number, label in list(enumerate(labels))[1:]:
-                if results_agree(kernel, trial.results(number), expected):
+                if results_agree(kernel, trial.results(number, contents), expected):
                     right.append(number)
                 else:
                     message = f"schedule {label!r} of {name} disagrees with {labels[0]!r}"

@@ -14,7 +14,7 @@ from jitnn.devices.emulator import EmulatorDevice
 from jitnn.ir.dtypes import F16
 from jitnn.tuning import trial, tuner
 from jitnn.tuning.winners import Key, Winner, read_winners
-from tests.cuda.checks import assert_close, attention, convolution, wide
+from tests.cuda.checks import assert_close, attention, causal_bias, convolution, run, wide
 
 VERSION_1 = Path(__file__).with_name("tuning-version-1.json")
 WEIGHT = np.random.default_rng(1).standard_normal((530, 45)).astype(F16)
@@ -114,8 +114,16 @@ def test_the_budget_goes_to_the_largest_kernel_and_a_later_run_carries_on(clock,
 
 
 def test_a_kernel_without_room_for_a_trial_stays_untuned(clock, path):
-    with pytest.warns(UserWarning, match="not tuned, for lack of memory"):
+    with pytest.warns(UserWarning, match="not tuned.*memory_limit"):
         jitnn.compile(layer, X, device="emulator", autotune=True, tuning=path, memory_limit=60000)
+    assert not path.exists()
+
+
+def test_a_kernel_whose_results_would_hide_a_mistake_stays_untuned(clock, path, monkeypatch):
+    monkeypatch.setattr(tuner, "CANDIDATES", 1)
+    options = {"device": "emulator", "autotune": True, "tuning": path}
+    with pytest.warns(UserWarning, match="not tuned.*not finite"):
+        jitnn.compile(lambda x: ops.log(layer(x) - 1000), X, **options)
     assert not path.exists()
 
 
@@ -182,15 +190,32 @@ def test_bad_options_are_errors(path):
 
 
 @pytest.mark.filterwarnings("error")
-def test_attention_is_tuned_for_a_range_of_sizes(clock, path, randn):
+def test_masked_attention_is_tuned_for_a_range_of_sizes(clock, path, randn):
     q, k, v = (randn(2, length, 24, dtype=F16) for length in (21, 70, 70))
     options = {"autotune": True, "tuning": path, "shapes": {"q": [2, "rows", 24]}}
-    engine = jitnn.compile(lambda q: ops.attention(q, k, v), q, device="emulator", **options)
+    mask = (np.arange(70) < 66).astype(np.float32)
+
+    def masked(q, mask):
+        return ops.attention(q, k, v, ops.log(mask).astype(F16))
+
+    engine = jitnn.compile(masked, q, mask, device="emulator", **options)
 
     for rows in (21, 5):
-        assert_close(engine(q[:, :rows]), attention(q[:, :rows], k, v))
+        assert_close(engine(q[:, :rows], mask), attention(q[:, :rows], k[:, :66], v[:, :66]))
     (winner,) = read_winners(path).values()
     assert winner.microseconds < winner.untuned_microseconds
+
+
+@pytest.mark.filterwarnings("error")
+def test_all_schedules_of_causal_attention_agree(clock, randn, monkeypatch):
+    monkeypatch.setattr(tuner, "CANDIDATES", 100)
+    q, k, v = (randn(1, length, 32, dtype=F16) for length in (67, 131, 131))
+    options = {"device": "emulator", "autotune": True, "gpu_features": ["wgmma"]}
+
+    actual, _ = run(lambda q: ops.attention(q, k, v, causal=True), q, **options)
+
+    assert len(clock.costs) == 6 + 1  # The engine loads the winner again.
+    assert_close(actual, attention(q, k, v, causal_bias(67, 131)))
 
 
 @pytest.mark.gpu
