@@ -7,6 +7,7 @@ from onnx import helper
 
 import jitnn
 from jitnn import JitnnError, ModelError, UnsupportedError, backend
+from tests.onnx import mutations
 from tests.onnx.models import assert_same, parsed
 
 WEIGHT = np.arange(600, dtype="f4").reshape(2, 300)
@@ -181,3 +182,7 @@ def test_backend_interface():
     (flags,) = backend.run_node(helper.make_node("Less", ["a", "b"], ["c"]), [X, -X])
     assert_same(flags, X < -X)
     assert backend.supports_device("CPU") and not backend.supports_device("TPU")
+
+
+def test_changed_fields_give_a_result_or_our_error():
+    assert 5 < sum(map(mutations.runs, range(100))) < 95
