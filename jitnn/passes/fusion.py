@@ -8,15 +8,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import NamedTuple
 
 from jitnn.ir import sizes
-from jitnn.ir.graph import Point, Shape, broadcast_point, readers_of, schedule
-from jitnn.ir.index import Var
+from jitnn.ir.graph import broadcast_point, readers_of, schedule
 from jitnn.ir.kernel import FEW_ROWS
-from jitnn.ir.scalar import reduction_axes
 from jitnn.ir.terms import substitute
 from jitnn.ops import Tensor
 from jitnn.ops.attend import Attention
@@ -28,6 +23,7 @@ from jitnn.ops.reductions import RowOp
 from jitnn.ops.state import Append
 from jitnn.ops.statistics import ChunkSums, RowNormed
 from jitnn.ops.views import Bijection, Concat, Reshape, View
+from jitnn.passes.groups import Group, Kind, Member, Partition, Refusal
 from jitnn.passes.storage_rules import (
     demands,
     is_free,
@@ -41,68 +37,6 @@ MAX_FLOATING_DEPTH = 32
 MAX_REGROUPINGS = 6
 """These bound the size of a kernel, and so keep compile time linear in the graph's."""
 _TANGLED = "its index has been through too many reshapes"
-
-
-class Kind(Enum):
-    MAP = "map"
-    WINDOW = "window"
-    """A map whose anchor has loops of its own, such as pooling."""
-    ROWS = "rows"
-    MATMUL = "matmul"
-    ATTENTION = "attention"
-    SERIAL = "serial"
-
-
-class Refusal(NamedTuple):
-    """Why `value` was not fused with its neighbour."""
-
-    value: Tensor
-    reason: str
-
-
-@dataclass(eq=False)
-class Group:
-    kind: Kind
-    anchor: Tensor
-    shape: Shape
-    """What the kernel's loops run over."""
-    row_axes: tuple[int, ...] = ()
-    members: list[Tensor] = field(default_factory=list)
-    stored: list[Tensor] = field(default_factory=list)
-    sums: list[Tensor] = field(default_factory=list)
-    """`ChunkSums` of members, which the kernel also stores."""
-    refusals: list[Refusal] = field(default_factory=list)
-    position: int = 0
-    has_readers: bool = False
-    """Until something outside reads it, the group can still move to the end of the order."""
-
-    @property
-    def point(self) -> Point:
-        """Loop variables for `shape`. Along a row they are those that the reductions bind."""
-        extents = [self.shape[axis] for axis in self.row_axes]
-        inner = dict(zip(self.row_axes, reduction_axes(extents, ()), strict=True))
-        return tuple(
-            0 if size == 1 else inner.get(axis) or Var(f"d{axis}", size)
-            for axis, size in enumerate(self.shape)
-        )
-
-
-class Member(NamedTuple):
-    group: Group
-    point: Point
-    """The element computed at the group's `point`."""
-    follows: Tensor | None = None
-    """The member that `point` derives from, if it is not the group's own."""
-
-
-@dataclass
-class Partition:
-    groups: list[Group]
-    """In launch order."""
-    members: dict[Tensor, Member]
-    concats: dict[Tensor, Tensor]
-    """For each part that is written straight into a concatenation, that concatenation."""
-    readers: dict[Tensor, list[Tensor]]
 
 
 def fuse(outputs: Sequence[Tensor], across_operations: bool) -> Partition:

@@ -40,13 +40,13 @@ from jitnn.ops.views import Bijection, Concat, Pad, Transpose, View, replaced
 from jitnn.ops.windows import Conv
 from jitnn.passes import layout
 from jitnn.passes.coded_weights import coded_element
-from jitnn.passes.fusion import Group, Kind, Partition
+from jitnn.passes.groups import Group, Kind, Partition
 from jitnn.passes.inlining import KernelBuilder, Memory, Reader, renumbered
 from jitnn.passes.layout import Order, Role, Slot, Storage
+from jitnn.passes.storage_rules import MIN_CHANNELS
 
 _SHORT_ROW = 16
 """A sum of up to this many elements is left to one thread."""
-_MIN_CHANNELS = 8
 
 
 class Step(NamedTuple):
@@ -102,7 +102,7 @@ class Lowering:
             if reader.inputs[0] is not value:
                 continue
             if isinstance(reader.op, Conv):
-                return not isinstance(value.shape[1], int) or value.shape[1] >= _MIN_CHANNELS
+                return not isinstance(value.shape[1], int) or value.shape[1] >= MIN_CHANNELS
             if isinstance(reader.op, Pad) and self._feeds_convolution(reader):
                 return True
         return False

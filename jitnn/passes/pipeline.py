@@ -11,20 +11,18 @@ from jitnn.ops import Tensor
 from jitnn.ops.builder import apply
 from jitnn.ops.leaves import Input
 from jitnn.ops.views import Copy
-from jitnn.ops.windows import Conv
 from jitnn.passes.attention import recognise_attention
 from jitnn.passes.coded_weights import keep_as_weights
 from jitnn.passes.composites import recognise_composite
 from jitnn.passes.fusion import fuse
+from jitnn.passes.images import channels_last_input
 from jitnn.passes.lowering import Lowering, Step
 from jitnn.passes.norm_folding import fold_norms
 from jitnn.passes.precision import narrow
 from jitnn.passes.quantization import integer_product
-from jitnn.passes.rewrite import Uses, attributed_to, rewrite
-from jitnn.passes.storage_rules import uses_matrix_kernel
+from jitnn.passes.rewrite import attributed_to, rewrite
 from jitnn.passes.weights import fold_into_convolution, merge_projections
 
-_MANY_CHANNELS = 8
 NARROW_TYPES: dict[str | None, DType] = {"float16": F16, "bfloat16": BF16}
 
 
@@ -48,19 +46,7 @@ def simplify(outputs: Sequence[Tensor], settings: Settings) -> list[Tensor]:
         if settings.fuse and settings.fold_norms:
             outputs = fold_norms(outputs, NARROW_TYPES[settings.precision], settings.keep_wide)
         outputs = narrow(outputs, NARROW_TYPES[settings.precision], settings.keep_wide)
-    return _own_values(rewrite(outputs, [_channels_last_input]) if settings.fuse else outputs)
-
-
-def _channels_last_input(value: Tensor, uses: Uses) -> Tensor | None:
-    """Gathering the channels of a row-major image for each tap costs more than copying it once."""
-    if not (isinstance(value.op, Conv) and uses_matrix_kernel(value)):
-        return None
-    image, weights = value.inputs
-    channels = weights.shape[-2]
-    if isinstance(image.op, Input) and isinstance(channels, int) and channels >= _MANY_CHANNELS:
-        overlapping = value.op.window.taps != value.op.window.strides
-        return apply(value.op, apply(Copy(), image), weights) if overlapping else None
-    return None
+    return _own_values(rewrite(outputs, [channels_last_input]) if settings.fuse else outputs)
 
 
 def _own_values(outputs: Sequence[Tensor]) -> list[Tensor]:

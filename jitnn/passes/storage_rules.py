@@ -24,6 +24,8 @@ from jitnn.ops.windows import Conv
 MATRIX_TYPES = HALVES | {F32, I8}
 CHEAP = 4
 """The cost up to which computing a value again beats a trip through memory."""
+MIN_CHANNELS = 8
+"""With fewer, an image gains nothing from being channels-last."""
 _LOOP_INVARIANT = 48
 _ONE_TILE = 256
 """Up to this many columns, a matrix kernel loads each left element about once."""
@@ -92,7 +94,7 @@ def _loader_budget(reader: Tensor, position: int) -> int:
     extents = op.as_matrices(reader)
     if isinstance(op, Conv):
         channels = reader.inputs[1].shape[-2]
-        if isinstance(channels, int) and channels < 8:
+        if isinstance(channels, int) and channels < MIN_CHANNELS:
             return 1  # Too few channels to copy, in any case.
         if op.window.taps != op.window.strides:
             return 0

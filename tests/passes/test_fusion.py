@@ -198,3 +198,12 @@ def test_row_ops_follow_each_other_when_sizes_are_equal_only_by_a_guard(device, 
     x, gain = randn(3, 40), randn(40)
     result, _ = run(lambda x: model(ops, x), x, device=device, shapes={"x": ["n", "width"]})
     assert_close(result, model(support, x.astype(np.float64)))
+
+
+def test_only_a_large_image_is_copied_channels_last(randn):
+    w = randn(8, 16, 3, 3)
+    for side, names in ((9, ["k_conv"]), (48, ["k_copy", "k_conv"])):
+        x = randn(1, 16, side, side)
+        result, kernels = run(lambda x: ops.conv(x, w), x, device="cpu")
+        assert [kernel.name for kernel in kernels] == names
+        assert_close(result, support.conv(x, w))
