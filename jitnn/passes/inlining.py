@@ -46,7 +46,7 @@ class Memory(dict[Tensor, Storage]):
             slot = Slot(Role.INPUT, value.dtype, value.size, value.op.position)
         else:
             make = partial(contents, value)
-            slot = Slot(Role.WEIGHT, value.dtype, value.size, value.fingerprint, make)
+            slot = Slot(Role.WEIGHT, value.dtype, value.size, value.fingerprint, make, value)
         self[value] = Storage(slot, offset_in(row_major(value.ndim), value.shape))
         return self[value]
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitnn.ir.dtypes import Array, DType
-from jitnn.ir.graph import Point, Shape
+from jitnn.ir.graph import Point, Shape, Value
 from jitnn.ir.index import (
     Extent,
     FloorDiv,
@@ -55,6 +55,8 @@ class Slot:
     """An input's or output's position, a weight's identity, or a `Fault`."""
     contents: Callable[[], Array] | None = None
     """Gives a weight, to be stored in row-major order."""
+    source: Value | None = None
+    """The constant that a weight is made from."""
 
     @property
     def position(self) -> int:

@@ -243,6 +243,7 @@ class Lowering:
             product(shape),
             (weights.fingerprint, op.name, shape),
             lambda: layout.packed(op.right_matrices(contents(weights)), shape),
+            weights,
         )
         n, panel = _index(column), shape[-1]
         offset = flatten((_index(batch), n // panel, _index(depth), n % panel), shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -10,7 +11,9 @@ import numpy as np
 
 from jitnn.devices.base import Device
 from jitnn.ir.dtypes import Array
+from jitnn.ir.graph import topological
 from jitnn.ir.sizes import fixed
+from jitnn.ops.leaves import Constant
 from jitnn.passes.layout import Slot
 from jitnn.runtime.pools import Block, Pool, aligned
 from jitnn.runtime.stats import Stats
@@ -42,6 +45,7 @@ class WeightStore:
         else:
             self._blocks.append(_write(array, self._memory))
             self.addresses[slot.key] = self._blocks[-1].address
+        _drop_file_pages(slot)
 
     def release(self) -> None:
         self.addresses.clear()
@@ -74,6 +78,7 @@ class WeightStore:
                     stream.synchronize()
                     staging.as_bytes()[: piece.size] = piece
                     stream.upload(address + start, staging.address, piece.size)
+                _drop_file_pages(slot)
                 addresses[slot.key] = address
                 address += aligned(data.size)
                 self._stats.count_copy(to_device=data.size)
@@ -91,6 +96,16 @@ def _write(array: Array, pool: Pool) -> Block:
     block = pool.acquire(array.nbytes)
     block.as_bytes()[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
     return block
+
+
+def _drop_file_pages(slot: Slot) -> None:
+    """Once a weight is packed, its mapped file need not be resident. It is read again if used."""
+    for value in topological([] if slot.source is None else [slot.source]):
+        owner: Any = value.op.array if isinstance(value.op, Constant) else None
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+        if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
+            owner.madvise(mmap.MADV_DONTNEED)
 
 
 def _contents(slot: Slot) -> Array:
