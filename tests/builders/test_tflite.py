@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import jitnn
-from jitnn.frontends.tflite.builtins import BUILTINS, CUSTOM
 from tests.builders.vectors import DATA
 
 pytest.importorskip("ai_edge_litert")
+from jitnn.frontends.tflite.builtins import BUILTINS, CUSTOM
 from tests.builders.flatbuffer import (
     File,
     OpResolverType,
