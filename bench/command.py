@@ -8,15 +8,15 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from bench.cases import CEILINGS, PARTS, SELECTIONS, Case, Group, ceilings, ready_made
 from bench.check import model_folders
 from bench.model_files import Settings
 from bench.problems import prepared
-from bench.race import Race, Result
+from bench.race import Race
 from bench.report import cell, is_ours, markdown, medians
 from bench.results import Results, Row, describe_machine, write_whole
 from bench.work import Work
@@ -24,6 +24,7 @@ from jitnn.devices.cpu_pool import usable_cores
 from jitnn.devices.cuda import cuda_problem
 
 _READY_MADE = "ready-made"
+_Cases = Sequence[tuple[Group, Case]]
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -45,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--contenders", type=_pattern, default="", help="only those that match this pattern")
     add("--label", help="joins the tables' titles, so that they replace no earlier ones")
     add("--no-ceilings", action="store_true", help="do not measure the roofline first")
+    add("--together", action="store_true", help="build all cases and contenders at once")
     add("--list", action="store_true", help="print the cases, and run nothing")
     add("--output", type=Path, default=Path("results.json"), help="the JSON file to add to")
     add("--models", type=Path, help="a folder of NAME/model.onnx, to use in place of exports")
@@ -89,38 +91,71 @@ def _chosen(group: Group, given: argparse.Namespace) -> Group:
     return group._replace(contenders=contenders, cases=cases if contenders else [])
 
 
-def _row(group: Group, case: Case, settings: Settings, race: Race) -> Row:
-    outcomes: dict[str, Result]
-    work = Work(0, 0)
-    try:
-        if time.monotonic() > race.deadline:
-            raise TimeoutError("the part ran out of time")
-        with prepared(case, settings) as (job, work):
-            outcomes = race.run(job, group.contenders)
-    except Exception as error:  # An exporter's fault must not cost the other cases.
-        traceback.print_exc()
-        reason = f"the case could not be prepared: {error!r:.300}"
-        outcomes = {name: {"status": "failed", "reason": reason} for name in group.contenders}
+@contextmanager
+def _entered(
+    group: Group, case: Case, settings: Settings, race: Race, ahead: bool
+) -> Iterator[Callable[[], Row]]:
+    """Prepares a case, and gives what times it. If `ahead`, its builds start now."""
     labels = {"group": group.title, "target": group.target, "case": str(case)}
     labels |= {"precision": case.precision, "measure": case.measure}
-    return labels | work._asdict() | {"results": outcomes}
+    with ExitStack() as stack:
+        try:
+            if time.monotonic() > race.deadline:
+                raise TimeoutError("the part ran out of time")
+            job, work = stack.enter_context(prepared(case, settings))
+        except Exception as error:  # An exporter's fault must not cost the other cases.
+            traceback.print_exc()
+            failure = {
+                "status": "failed",
+                "reason": f"the case could not be prepared: {error!r:.300}",
+            }
+            results = dict.fromkeys(group.contenders, failure)
+            yield lambda: labels | Work(0, 0)._asdict() | {"results": results}
+            return
+        if ahead:
+            race.build_ahead(job, group.contenders)
+        yield lambda: labels | work._asdict() | {"results": race.run(job, group.contenders)}
 
 
-def _run_part(groups: Sequence[Group], settings: Settings, race: Race, results: Results) -> bool:
-    """Whether jitnn was right in every case."""
-    passed = True
-    for group in groups:
-        for case in group.cases:
-            earlier = results.rows.get((group.title, str(case)))
-            if group.title == CEILINGS and earlier and medians(earlier):
-                continue
-            results.add(row := _row(group, case, settings, race))
-            write_whole(results.path.with_suffix(".md"), markdown(results))
-            ran = {n: r for n, r in row["results"].items() if r["status"] != "unavailable"}
-            passed &= all(r["status"] == "ok" for name, r in ran.items() if is_ours(name))
-            figures = "; ".join(f"{name} {cell(row, result)}" for name, result in ran.items())
-            print(f"{case}: {figures}", file=sys.stderr, flush=True)
-    return passed
+def _rows_in_turn(cases: _Cases, settings: Settings, race: Race) -> Iterator[Row]:
+    for group, case in cases:
+        with _entered(group, case, settings, race, ahead=False) as timed:
+            yield timed()
+
+
+def _rows_built_together(cases: _Cases, settings: Settings, like: Race) -> Iterator[Row]:
+    """Each case has workers of its own, and none is timed until all the builds have ended."""
+    with ExitStack() as stack:
+        races = [Race(like.folder, like.seconds, like.timeout, like.deadline) for _ in cases]
+        entered = [
+            stack.enter_context(
+                _entered(*each, settings, stack.enter_context(closing(race)), ahead=True)
+            )
+            for each, race in zip(cases, races, strict=True)
+        ]
+        for race in races:
+            race.settle()
+        for race, timed in zip(races, entered, strict=True):
+            yield timed()
+            race.close()
+
+
+def _cases_to_run(groups: Sequence[Group], results: Results) -> _Cases:
+    def is_known(group: Group, case: Case) -> bool:
+        earlier = results.rows.get((group.title, str(case)))
+        return bool(group.title == CEILINGS and earlier and medians(earlier))
+
+    return [(group, case) for group in groups for case in group.cases if not is_known(group, case)]
+
+
+def _recorded(row: Row, results: Results) -> bool:
+    """Whether jitnn was right."""
+    results.add(row)
+    write_whole(results.path.with_suffix(".md"), markdown(results))
+    ran = {n: r for n, r in row["results"].items() if r["status"] != "unavailable"}
+    figures = "; ".join(f"{name} {cell(row, result)}" for name, result in ran.items())
+    print(f"{row['case']}: {figures}", file=sys.stderr, flush=True)
+    return all(r["status"] == "ok" for name, r in ran.items() if is_ours(name))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -156,10 +191,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         folder.mkdir(parents=True, exist_ok=True)
         settings = Settings(device, given.threads, given.small, folder, given.models)
         with closing(Race(folder, seconds, given.timeout)) as race:
-            for groups in parts:
+            rows = _rows_built_together if given.together else _rows_in_turn
+            for groups in [[x for part in parts for x in part]] if given.together else parts:
                 race.deadline = time.monotonic() + given.limit
                 roofline = _chosen(ceilings(groups, on_gpu=device == "cuda"), given)
                 first = [] if given.no_ceilings else [roofline]
-                passed &= _run_part([*first, *groups], settings, race, results)
+                for row in rows(_cases_to_run([*first, *groups], results), settings, race):
+                    passed &= _recorded(row, results)
     print(markdown(results))
     return 0 if passed else 1

@@ -34,7 +34,19 @@ class Race:
     """For any one step of a contender."""
     deadline: float = np.inf
     """By `time.monotonic`. Nothing is built after it."""
+    _built_by: float = 0
     _workers: dict[str, Worker] = field(default_factory=dict)
+
+    def build_ahead(self, job: Job, contenders: Sequence[str]) -> None:
+        """Starts all the builds for a later `run`, which `settle` must precede."""
+        self._built_by = min(time.monotonic() + self.timeout, self.deadline - _SECONDS_FOR_TIMING)
+        if not job.measure.needs_new_process and not job.probes:
+            for name in contenders:
+                self._worker(name).begin_ahead(job)
+
+    def settle(self) -> None:
+        for worker in self._workers.values():
+            worker.settle(max(self._built_by - time.monotonic(), 0))
 
     def run(self, job: Job, contenders: Sequence[str]) -> dict[str, Result]:
         results: dict[str, Result] = {name: {"status": "ok", "error": 0.0} for name in contenders}
@@ -62,12 +74,12 @@ class Race:
 
         def begin(name: str) -> None:
             left = self.deadline - time.monotonic() - _SECONDS_FOR_TIMING
-            if left <= 0:
+            if left <= 0 and not self._built_by:
                 raise Failure("the part ran out of time")
             if job.probes and not any(passes(name, probe, left) for probe in job.probes):
                 results[name] = {"status": "wrong", "reason": "no short input came out exactly"}
                 return
-            self._worker(name).begin(job, min(self.timeout, left))
+            self._worker(name).begin(job, min(self.timeout, left) if left > 0 else self.timeout)
             check(name)
 
         def take_turn(name: str) -> None:

@@ -40,6 +40,22 @@ class Worker:
     def __init__(self, contender: str, caches: Path, log: Path) -> None:
         self._arguments = contender, caches, log
         self._running: tuple[BaseProcess, Connection] | None = None
+        self._ahead: Job | None = None
+
+    def begin_ahead(self, job: Job) -> None:
+        """Returns at once. `begin` then gives the outcome."""
+        _, connection = self._running = self._running or self._start()
+        connection.send(job)
+        self._ahead = job
+
+    def settle(self, timeout: float) -> None:
+        """Waits for that build. One that is late is stopped, and `begin` reports its silence."""
+        if self._ahead is None or self._running is None:
+            return
+        process, connection = self._running
+        if not connection.poll(timeout) and process.pid:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGSTOP)
 
     def begin(self, job: Job, timeout: float) -> None:
         self._ask(timeout, job)
@@ -65,8 +81,10 @@ class Worker:
     def _ask(self, timeout: float, request: Any) -> Any:
         process, connection = self._running = self._running or self._start()
         try:
-            connection.send(request)
-            answered = connection.poll(timeout)
+            was_sent, self._ahead = request is self._ahead, None
+            if not was_sent:
+                connection.send(request)
+            answered = connection.poll(0 if was_sent else timeout)
             reply = connection.recv() if answered else Failure(f"no answer in {timeout:.0f} s")
         except (EOFError, ConnectionError):
             process.join(timeout)

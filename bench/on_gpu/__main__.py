@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         help="for such tasks",
     )
     add("--tests", metavar="PATH", action="append", default=[], help="default: all; repeatable")
+    add("--cases", metavar="PATTERN", default="", help="only these cases of the benchmarks")
     add("--work", metavar="FOLDER", type=Path, help="keeps exports and caches for later runs")
     add("--small", action="store_true", help="shrink the models, to check this script itself")
     return parser
@@ -78,7 +79,7 @@ class _Session:
             return ended
 
         tasks = part.tasks(
-            Setup(name, self._folder, self._work, given.small, given.tests, run_first)
+            Setup(name, self._folder, self._work, given.small, given.tests, run_first, given.cases)
         )
         threads = {} if part.cores is None else {"OMP_NUM_THREADS": str(part.cores)}
         chosen = self._chosen(name, tasks)

@@ -29,6 +29,8 @@ class Setup:
     tests: Sequence[str]
     run: Callable[[Task], Ended]
     """For what a part must find out before it can list its tasks."""
+    cases: str = ""
+    """A pattern that selects among a benchmark's."""
 
 
 class Part(NamedTuple):
@@ -63,12 +65,12 @@ def _bench(
     seconds: float,
     ceilings: bool = False,
 ) -> Iterator[Task]:
-    flags = [f"--contenders=^({contenders})$", f"--cases={cases}", "--device=cuda"]
+    flags = [f"--contenders=^({contenders})$", "--device=cuda"]
+    flags += [f"--cases=^(?=.*({cases})).*({setup.cases})"]
     flags += [f"--folder={setup.work}", f"--output={setup.folder / 'results.json'}"]
-    flags += [f"--label={setup.part}", f"--timeout={seconds / 2}"]
+    flags += [f"--label={setup.part}", f"--limit={seconds}"]
     flags += ["--small"] * setup.small + ["--no-ceilings"] * (not ceilings)
-    for part in parts.split():
-        yield Task(part, _module("bench", part, *flags), seconds)
+    yield Task("bench", _module("bench", *parts.split(), "--together", *flags), seconds)
 
 
 def _generation(setup: Setup) -> Iterator[Task]:
@@ -102,7 +104,7 @@ PARTS = {
     "architectures": Part("published architectures against ONNX Runtime", _architectures, 2),
     "batch-1": Part(
         "times at batch 1, beside torch in a CUDA graph",
-        partial(_BATCH_1, contenders=_QUICK, seconds=70),
+        partial(_BATCH_1, contenders=_QUICK, seconds=120),
     ),
     "tests": Part("every test that needs a GPU", _tests, 1),
     "sanitizer": Part("each family of kernels under compute-sanitizer", _sanitizer, 2),

@@ -58,6 +58,16 @@ def test_peers_that_compile_or_convert_the_model(tmp_path):
     assert_timed(cases["linear-gelu 4x32 float16"], *names)
 
 
+def test_cases_that_are_built_together_are_each_checked_and_timed(tmp_path):
+    chosen = "--cases=^(softmax|rms-norm) 33|warm", "--contenders=jitnn$|onnxruntime$"
+
+    cases, _ = run_small(tmp_path, "cpu-bandwidth", "cpu-overheads", "--together", *chosen)
+
+    assert {"softmax 4x32 float32", "rms-norm 4x32 float32", "minilm 1x32 float32 warm"} < {*cases}
+    for results in cases.values():
+        assert_timed(results, "jitnn", "onnxruntime")
+
+
 def test_cpu_parts(tmp_path):
     chosen = "--cases=int8|new-shape|warm|memory|(sort|scatter-rows) 37|conv-transposed 28|gru 12"
 

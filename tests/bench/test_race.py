@@ -63,10 +63,14 @@ def test_an_error_is_recorded(job, race):
     assert result["status"] == "failed" and "absent.onnx" in result["reason"]
 
 
-def test_a_hang_is_cut_short(job, race, tmp_path):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_hang_is_cut_short(job, race, ahead):
     (job.arrays / "inputs.npz").unlink()
     os.mkfifo(job.arrays / "inputs.npz")  # Opening it blocks for ever.
     race.timeout = 1
+    if ahead:
+        race.build_ahead(job, ["onnxruntime"])
+        race.settle()
 
     assert race.run(job, ["onnxruntime"])["onnxruntime"]["reason"] == "no answer in 1 s"
 

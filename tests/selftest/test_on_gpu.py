@@ -27,8 +27,8 @@ def test_a_hang_costs_only_its_own_task(tmp_path, faulty_gpu):
     }
     environment = faulty_gpu(**planted) | {"PYTHON": sys.executable}
     del environment["JITNN_CACHE_DIR"]
-    only = [f"--only={x}" for x in ("selftest", "architectures, gpt2", "1, decoding", "tests")]
-    tests = [f"--tests={HANGS}", f"--tests={PASSES}", "--timeout=test_loops=6"]
+    only = [f"--only={x}" for x in ("selftest", "architectures, gpt2", "batch-1", "tests")]
+    tests = [f"--tests={HANGS}", f"--tests={PASSES}", "--timeout=test_loops=6", "--cases=gpt2"]
 
     script = [ROOT / "scripts" / "on-gpu", "out", "--small", *only, *tests]
     done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -38,7 +38,7 @@ def test_a_hang_costs_only_its_own_task(tmp_path, faulty_gpu):
     assert [(part[2:], task.split()[0], status) for part, task, status, *_ in rows[:4]] == [
         ("selftest", "selftest", "passed"),
         ("architectures", "gpt2", "passed"),
-        ("batch-1", "decoding", "passed"),
+        ("batch-1", "bench", "passed"),
         ("tests", "listing", "passed"),
     ], (folder / "log.txt").read_text()
     assert sorted(row[2] for row in rows[4:]) == ["passed", "timed out"] and done.returncode == 1
