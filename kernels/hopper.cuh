@@ -41,9 +41,9 @@ INLINE void fence_proxy_async() {
 //
 // A phase ends once `arrivals` threads have arrived and all expected bytes have landed.
 
-// One thread initialises, and the others wait at __syncthreads, or at cluster_sync, whose release
-// covers fence.mbarrier_init. CUDA's guide also has fence_proxy_async before TMA uses the barrier,
-// and so do our kernels. Triton's and CUTLASS's do not, so the emulator does not ask for it.
+// One thread initialises, and the others wait at __syncthreads or cluster_sync_mbarriers. CUDA's
+// guide also has fence_proxy_async before TMA uses the barrier, and so do our kernels. Triton's and
+// CUTLASS's do not, so the emulator does not ask for it.
 INLINE void mbarrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                :: "r"(barrier), "r"(arrivals) : "memory");
@@ -91,10 +91,18 @@ INLINE u16 sharers() {
   return BITS << (first_sharer<SHARING * APART>() + cluster_rank() % APART);
 }
 
-// Together as __syncthreads, for all blocks.
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
-INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-INLINE void cluster_sync() { cluster_arrive(), cluster_wait(); }
+// As __syncthreads, for all blocks. It waits until this thread's earlier writes have reached L2.
+INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same without that wait. It publishes only the mbarriers that have been initialised.
+INLINE void cluster_sync_mbarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // Arrives at the barrier that lies at the same place in the block of this rank.
 INLINE void mbarrier_arrive_in(u32 rank, u32 barrier, bool arrives = true) {
@@ -110,17 +118,18 @@ INLINE u32 in_block(u32 rank, u32 address) {
   return address;
 }
 
-// One word, or two neighbours, to such an address.
+// One word, or two neighbours, to such an address. Their bytes count at an mbarrier of that block.
 template <class Word>
-INLINE void store_in_cluster(u32 address, Word word) {
-  asm volatile("st.shared::cluster.b32 [%0], %1;"
-               :: "r"(address), "r"(bit_cast<u32>(word)) : "memory");
+INLINE void store_in_cluster(u32 address, u32 barrier, Word word) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];"
+               :: "r"(address), "r"(barrier), "r"(bit_cast<u32>(word)) : "memory");
 }
 
 template <class Word>
-INLINE void store_in_cluster(u32 address, Word first, Word second) {
-  asm volatile("st.shared::cluster.v2.b32 [%0], {%1, %2};"
-               :: "r"(address), "r"(bit_cast<u32>(first)), "r"(bit_cast<u32>(second)) : "memory");
+INLINE void store_in_cluster(u32 address, u32 barrier, Word first, Word second) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32"
+               " [%0], {%2, %3}, [%1];" :: "r"(address), "r"(barrier),
+               "r"(bit_cast<u32>(first)), "r"(bit_cast<u32>(second)) : "memory");
 }
 
 // ---- TMA

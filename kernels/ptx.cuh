@@ -129,6 +129,12 @@ INLINE float rcp_approx(float x) {
   return y;
 }
 
+// To two units in the last place, over the whole range.
+INLINE float divide_approx(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 // NaN if either operand is, unlike fmaxf and fminf.
 INLINE double max_nan(double a, double b) { return a > b || a != a ? a : b; }
 INLINE double min_nan(double a, double b) { return a < b || a != a ? a : b; }

@@ -259,6 +259,20 @@ struct Sums {
   }
 };
 
+#if __CUDA_ARCH__ >= 900
+// The mbarrier that counts the sums which a block gets from its cluster.
+struct Inbox {
+  u32 barrier, lap = 0;
+
+  // A barrier of the cluster must follow.
+  static METHOD Inbox at_byte(u32 offset) {
+    const Inbox inbox = {shared_address(shared_memory()) + offset};
+    if (threadIdx.x == 0) mbarrier_init(inbox.barrier, 1);
+    return inbox;
+  }
+};
+#endif
+
 // Sums in shared memory, from where the epilogue reads them in the order of its own stores. Warps
 // that shared the depth each fill one of SLICES.
 template <class Sum, int ROWS, int COLUMNS, int SLICES, bool ALONG_ROWS = false>
@@ -363,22 +377,30 @@ struct Results {
 
 #if __CUDA_ARCH__ >= 900
   // As `put`, for a tile whose depth SLICES blocks of a cluster share. Their ranks lie APART, and
-  // each takes ROWS of the tile's rows, with a slice from every one of them.
+  // each takes ROWS of the tile's rows, with a slice from every one of them. It returns once
+  // this block's slices have come.
   template <int APART, int N>
-  METHOD void send(const Sum (&sums)[1][N][4], u32 row) const {
+  METHOD void exchange(const Sum (&sums)[1][N][4], u32 row, Inbox& inbox) const {
     static_assert(ROWS % 8 == 0, "a warp's 8 rows go to one block");
+    if (threadIdx.x == 0) mbarrier_arrive_expect(inbox.barrier, sizeof(Sum) * SLICES * SIZE);
     const Sum* own = start + cluster_rank() / APART * SLICE + twisted(lane() / 4, lane() % 4 * 2);
     UNROLLED for (int half = 0; half < 2; ++half) {
       const u32 first = row + 8 * half, rank = cluster_rank() % APART + first / ROWS * APART;
       const u32 corner = in_block(rank, shared_address(own + offset(first % ROWS, 0)));
+      const u32 landed = in_block(rank, inbox.barrier);
       UNROLLED for (int j = 0; j < N; ++j) {
         const u32 to = corner + sizeof(Sum) * offset(0, 8 * j);
         const Sum* pair = &sums[0][j][2 * half];
-        if constexpr (ALONG_ROWS)
-          store_in_cluster(to, pair[0]), store_in_cluster(to + sizeof(Sum) * PITCH, pair[1]);
-        else store_in_cluster(to, pair[0], pair[1]);
+        if constexpr (ALONG_ROWS) {
+          store_in_cluster(to, landed, pair[0]);
+          store_in_cluster(to + sizeof(Sum) * PITCH, landed, pair[1]);
+        } else {
+          store_in_cluster(to, landed, pair[0], pair[1]);
+        }
       }
     }
+    mbarrier_wait(inbox.barrier, inbox.lap);
+    inbox.lap ^= 1;
   }
 #endif
 };

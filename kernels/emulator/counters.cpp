@@ -31,7 +31,7 @@ constexpr u32 LONGEST_PREDICATED = 24;  // ptxas schedules across a branch over 
 enum Kind { COMPUTE, MOVE, DIVIDE, LOAD, STORE, UPDATE, FENCE, LOAD_MATRIX, STORE_MATRIX, MMA, WGMMA,
             COPY, COMMIT, WAIT_FOR_COPIES, BULK_LOAD, BULK_STORE, PREFETCH, BULK_PREFETCH,
             PREFETCH_MAP, PROXY_FENCE, BRANCH, BARRIER, CLUSTER_BARRIER, MBARRIER_ARRIVE,
-            MBARRIER_WAIT, GRID_WAIT, OTHER };
+            MBARRIER_WAIT, ASYNC_STORE, GRID_WAIT, OTHER };
 
 struct Meaning {
   Kind kind;
@@ -51,6 +51,7 @@ static Meaning meaning_of(const Form& form) {
   };
   if (form.run == atomic<SHARED> || form.run == atomic<GENERIC>) return kind(UPDATE, form.count);
   if (is("ld")) return has(".param") || has(".const") ? kind(OTHER, 0, 0) : kind(LOAD, form.count);
+  if (form.run == store_async) return kind(ASYNC_STORE);
   if (is("st")) return has(".param") ? kind(OTHER, 0, 0) : kind(STORE);
   if (is("mov", "cvta")) return kind(MOVE, has(".unpack") ? form.operands - 1 : 1, 0);
   if (is("ldmatrix")) return kind(LOAD_MATRIX, form.count);
@@ -346,6 +347,13 @@ struct Step {
     line.is_looping = false;
   }
 
+  void store_in_cluster() const {
+    store();
+    FOR_EACH_BIT(lane, lanes)
+      delay(opening_of_mbarrier(lane, address_of<SHARED>(warp, op + 2 + form.count, lane)),
+            line.now + CLUSTER_TRIP);
+  }
+
   void meet(const Barrier& barrier, u32 generation, bool arrives, u32 latency) const {
     u32& opening = counter->openings[{&barrier, generation}];
     if (arrives) delay(opening, line.now + latency);
@@ -359,6 +367,7 @@ struct Step {
       case COMPUTE: case MOVE: case DIVIDE: return give(read(meaning.results, form.operands));
       case LOAD: return load();
       case STORE: return store();
+      case ASYNC_STORE: return store_in_cluster();
       case UPDATE: return update();
       case FENCE: return line.wait_until(line.now + TRIP);
       case LOAD_MATRIX: case STORE_MATRIX: return move_matrices();

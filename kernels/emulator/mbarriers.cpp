@@ -122,6 +122,30 @@ static bool decode_mbarrier(Opcode& opcode) {
   return mode && opcode.runs(arrive_at_mbarrier, 3 + (mode == (ARRIVES | EXPECTS)), 4);
 }
 
+// Operands: [shared], the words, [mbarrier].
+static void store_async(Warp& warp, const Form& form, Operands op, u32 lanes) {
+  FOR_EACH_BIT(lane, lanes) {
+    const Thread thread = {warp, lane};
+    const u32 size = 4 * form.count, to = address_of<SHARED>(warp, op, lane);
+    Mbarrier& barrier = use_mbarrier(thread, address_of<SHARED>(warp, op + 2 + form.count, lane), true);
+    const u32 place = locate_shared(thread, "writes", to, size, size);
+    if (place / WINDOW_BYTES != barrier.address / WINDOW_BYTES)
+      fault(thread, "st.async writes to one block, and reports to an mbarrier in another");
+    u8* bytes = use_shared<WRITE>(thread, place, size, access_by_copy(*warp.block, barrier));
+    for (u32 i = 0; i < form.count; ++i) memcpy(bytes + 4 * i, warp.row(op[2 + i]) + lane, 4);
+    barrier.missing_bytes -= size;
+    end_phase_if_due(*warp.block, barrier);
+  }
+}
+
+static bool decode_async_store(Opcode& opcode) {
+  if (!opcode.is("st") || !opcode.take("async")) return false;
+  opcode.skip({"weak", "shared::cluster"});
+  opcode.form.count = 1 << opcode.choose({"v2", "v4"});
+  return opcode.take("mbarrier::complete_tx::bytes") && opcode.take("b32") &&
+         opcode.runs(store_async, opcode.form.count + 4);
+}
+
 // ---- Proxy fences
 
 static void fence_async_proxy(Warp& warp, const Form&, Operands, u32 lanes) {

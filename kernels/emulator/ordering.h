@@ -11,7 +11,7 @@
 
 #include "instruction.h"
 
-constexpr u32 MAX_WARPS = 96, MAX_MBARRIERS = 134;
+constexpr u32 MAX_WARPS = 96, MAX_MBARRIERS = 142;
 
 enum Agent : u32 {
   FIRST_WARPGROUP = MAX_WARPS,
@@ -29,7 +29,7 @@ struct Clocks {
 };
 
 constexpr u32 WHOLE_WARP = 32;
-struct Access { u64 agent : 8, lane : 7, is_atomic : 1, block : 24, clock : 24; };
+struct Access { u64 agent : 9, lane : 6, is_atomic : 1, block : 24, clock : 24; };
 
 // Of reads that are not ordered among themselves, only the first and the latest are kept. Atomics
 // are kept among them, as they do not race with each other either.

@@ -31,7 +31,8 @@ EXPORTED const Form* emu_decode(const char* text, u32 operands) {
   }
   for (auto family : {decode_control, decode_conversion, decode_arithmetic,
                       decode_combined_comparison, decode_proxy_fence, decode_bulk_copy,
-                      decode_memory, decode_mbarrier, decode_tensor_cores, decode_wgmma})
+                      decode_async_store, decode_memory, decode_mbarrier, decode_tensor_cores,
+                      decode_wgmma})
     if (Opcode opcode = whole; family(opcode) && opcode.words.empty()) return new Form(opcode.form);
   return nullptr;
 }

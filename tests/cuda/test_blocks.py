@@ -17,7 +17,7 @@ CLUSTERS = ["dependent_launch", "clusters"]
         (F32, [], 45, "Math::Float32"),
         (F16, [], 45, "add_parts"),
         (BF16, ["wgmma"], 12_001, "GroupSums"),
-        (F16, CLUSTERS, 45, "results.send"),
+        (F16, CLUSTERS, 45, "results.exchange"),
         (F16, CLUSTERS, 12_001, "persistent"),
     ],
 )

@@ -48,6 +48,17 @@ def test_two_layers_with_a_residual(hopper, randn, force, schedule):
     assert_close(actual, layers(wide(x), lambda x: np.maximum(x, 0)))
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES[1:], ids=lambda x: x.label)
+def test_a_cluster_takes_several_tiles(hopper, randn, force, monkeypatch, schedule):
+    force(schedule)
+    monkeypatch.setattr(clustered, "_most_blocks", lambda cluster, _: cluster.size)
+    x, weight = randn(300, 1096, dtype=F16), randn(1096, 136, dtype=F16) / 32
+
+    actual, _ = run(lambda x: x @ weight, x, device=hopper, gpu_features=FEATURES)
+
+    assert_close(actual, wide(x) @ wide(weight))
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES[2:4], ids=lambda x: x.label)
 def test_batches_stored_along_their_rows(hopper, randn, force, schedule):
     force(schedule)
@@ -105,7 +116,7 @@ def test_the_chosen_schedule_serves_its_range_and_repeats_exactly(hopper, randn)
 
     for rows in (5, 256, 77):
         x = randn(rows, 2056, dtype=F16)
-        assert "results.send" in engine.plan({"x": x}).kernels[0].source
+        assert "results.exchange" in engine.plan({"x": x}).kernels[0].source
         assert_close(first := engine(x), wide(x) @ wide(weight))
         np.testing.assert_array_equal(engine(x), first)
 

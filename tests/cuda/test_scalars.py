@@ -118,6 +118,20 @@ def test_one_plus_erf_is_accurate_everywhere(gpu_device):
     assert (actual[x < -8] == 0).all()
 
 
+@np.errstate(all="ignore")
+@pytest.mark.parametrize(
+    ("function", "shortcut"),
+    [(lambda x: x / (1 + np.exp(-x)), "divide_approx"), (lambda x: 1 / np.sqrt(x), "rsqrtf")],
+)
+def test_quick_quotients_are_accurate_everywhere(gpu_device, function, shortcut):
+    x = np.concatenate([np.linspace(-88.5, 100, 100_001, dtype=F32), edge_values(F32)])
+
+    actual, (kernel,) = run(function, x, device=gpu_device)
+
+    assert shortcut in kernel.source
+    np.testing.assert_allclose(actual, function(wide(x)).astype(F32), rtol=6e-7, atol=2e-45)
+
+
 @pytest.mark.parametrize(
     ("value", "overflows"),
     [(65519.996, False), (65520, True), (-3e38, True), (np.inf, False), (np.nan, False)],

@@ -104,7 +104,7 @@ def test_dependent_launches_wait_before_they_touch_activations(hopper, randn):
     assert all(kernel.program.dependent for kernel in kernels)
 
 
-@pytest.mark.parametrize(("rows", "prefetch"), [(1, "(in1 + "), (40, "fetch_right(stage")])
+@pytest.mark.parametrize(("rows", "prefetch"), [(1, "(in1.address + "), (40, "fetch_right(stage")])
 def test_dependent_launches_send_for_weights_first(hopper, randn, rows, prefetch):
     x, first, second = randn(rows, 512), randn(512, 512), randn(512, 40)
 

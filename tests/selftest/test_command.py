@@ -103,7 +103,7 @@ def test_each_case_of_a_feature_uses_it(feature, mark):
 def test_the_cluster_cases_reach_the_clusters_of_real_models():
     text = "".join(x for case in KERNEL_CASES["clusters"] for x in sources(case, ["clusters"]))
     marks = [f"__cluster_dims__({size}" for size in (2, 4, 8)]
-    marks += ["tma_load<2", "tma_load<4", "results.send"]
+    marks += ["tma_load<2", "tma_load<4", "results.exchange"]
 
     assert [mark for mark in marks if mark not in text] == []
 

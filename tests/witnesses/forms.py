@@ -34,7 +34,8 @@ def assert_table_is_true(witness, *listings):
 
     found, listed = spellings(forms_in("\n".join(listings))), table()
     claimed, denied = spellings(listed[witness]), spellings(listed["None"])
-    assert not [claimed[key] for key in claimed.keys() - found], f"{witness} lacks these"
+    lacking = [claimed[key] for key in claimed.keys() - found]
+    assert not lacking, f"{witness} lacks {lacking}"
     assert not [denied[key] for key in denied.keys() & found], f"{witness} has these"
 
 

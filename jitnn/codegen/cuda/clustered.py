@@ -16,7 +16,7 @@ from jitnn.codegen.cuda.boxes import LINE_BYTES
 from jitnn.codegen.cuda.epilogue import Epilogue, results_bytes
 from jitnn.codegen.cuda.families import WGMMA, Math
 from jitnn.codegen.cuda.indices import Local
-from jitnn.codegen.cuda.rings import Ring
+from jitnn.codegen.cuda.rings import Ring, open_rings
 from jitnn.codegen.cuda.roles import LEAST_FILL, ROWS
 from jitnn.codegen.cuda.statistics import Statistics
 from jitnn.codegen.cuda.sweeps import Team
@@ -155,6 +155,9 @@ class ClusteredWriter:
         self.results = 0 if overlaid else writer.allocate_shared(schedule.results_bytes)
         warps = self.team.size // WARP
         ring = Ring(writer, "ring", schedule.stages, product.fillings, warps, overlaid)
+        if self.cluster.parts > 1:
+            writer.line(f"auto inbox = Inbox::at_byte({ring.spare_barrier});")
+        open_rings(writer, [ring], self.team.size)
         most = _most_blocks(self.cluster, writer.target)
         with writer.each_block("block", product.blocks, waits=False, most=most) as block:
             writer.define_each(product.order, block)
@@ -165,46 +168,43 @@ class ClusteredWriter:
             with writer.block("else"):
                 self._multiply(ring)
             self._end_tile(block)
+        if self.cluster.sharing > 1:
+            with writer.block(f"if ({writer.known[writer.thread]} == {self.team.size})"):
+                ring.drain()
         return writer.program(name, [WGMMA.header], self._description())
 
     def _load(self, ring: Ring) -> None:
         writer = self.writer
         with writer.block(f"if ({writer.known[writer.thread]} == {self.team.size})"):
-            ring.acquire_maps()
             self.product.load(ring)
         Team(writer.thread % WARP, WARP).barrier(writer)
-        writer.cluster_barrier("sync" if self.cluster.parts > 1 else "arrive")
 
     def _multiply(self, ring: Ring) -> None:
         writer, product, team = self.writer, self.product, self.team
         writer.define(self.warp, writer.index(writer.thread // WARP))
-        writer.wait_for_inputs()
         rows = product.rows._replace(length=product.rows.length // self.cluster.parts)
         first = product.part * rows.length if self.cluster.parts > 1 else 0
         rows = rows._replace(start=rows.start + first)
         statistics = Statistics(writer, self.kernel, rows)
-        statistics.compute(team, 0, rows.length)
         epilogue = Epilogue(writer, rows, product.columns, self.cluster.parts, statistics, team)
-        epilogue.preload(_spare_registers(*self.schedule[:2], self.kernel.left.dtype))
+        epilogue.start(_spare_registers(*self.schedule[:2], self.kernel.left.dtype))
         math = Math(self.kernel.left.dtype, self.kernel.tf32)
         sums = WGMMA.sums(writer, "sums", math, 16, product.columns.length)
         product.accumulate(ring, sums, self.warp * 16)
         epilogue.declare_results(self.results)
         if self.cluster.parts > 1:
-            sums.send(self.warp * 16, self.cluster.sharing)
-            writer.cluster_barrier()
+            sums.exchange(self.warp * 16, self.cluster.sharing)
+            if statistics.stand_ins:
+                team.barrier(writer)
         else:
-            writer.cluster_barrier("arrive")
             team.barrier(writer)
             sums.put(self.warp * 16, 0)
             team.barrier(writer)
         epilogue.write()
 
     def _end_tile(self, block: Var) -> None:
-        """No block may end, or load another tile, while others still reach into it."""
+        """No block may load another tile while others still reach into it."""
         writer = self.writer
-        if self.cluster.parts == 1:
-            writer.cluster_barrier("wait")
         is_last = f"{writer.known[block]} + gridDim.x >= {writer.index(block.extent)}"
         writer.line(f"if ({is_last}) break;")
         WGMMA.publish(writer)

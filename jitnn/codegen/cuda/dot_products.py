@@ -5,6 +5,8 @@ from __future__ import annotations
 from jitnn.codegen.cuda.codes import steps_and_scale
 from jitnn.codegen.cuda.operands import runs_along_rows
 from jitnn.codegen.cuda.rows import generate_rows, typical_blocks
+from jitnn.codegen.cuda.scalars import without_divisions
+from jitnn.codegen.cuda.statistics import row_statistics
 from jitnn.codegen.cuda.vectors import divides
 from jitnn.ir.index import Var
 from jitnn.ir.kernel import MatmulKernel, Program, RowKernel
@@ -42,7 +44,8 @@ def generate_dot_products(kernel: MatmulKernel, name: str, target: GpuTarget) ->
 
 
 def _as_rows(kernel: MatmulKernel, at_once: int) -> RowKernel:
-    stores = substitute(kernel.stores, {kernel.accumulator: dot_product(kernel)})
+    quicker = {x: without_divisions(x) for x in row_statistics(kernel)}
+    stores = substitute(kernel.stores, {kernel.accumulator: dot_product(kernel), **quicker})
     axes = [kernel.batch, kernel.column, kernel.row]
     if runs_along_rows(kernel.right, kernel.column, kernel.depth):
         axes = [kernel.batch, kernel.row, kernel.column]

@@ -12,7 +12,7 @@ from jitnn.codegen.cuda.hidden import Hidden
 from jitnn.codegen.cuda.indices import Local, all_of
 from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.statistics import Statistics
-from jitnn.codegen.cuda.sweeps import Axis, Supplied, Team, early_loads, tile_sweep
+from jitnn.codegen.cuda.sweeps import Axis, Supplied, Team, early_loads, is_constant, tile_sweep
 from jitnn.codegen.cuda.vectors import (
     VECTOR_BYTES,
     Run,
@@ -130,6 +130,18 @@ class Epilogue:
         lines, along = (self.columns, self.rows) if self.along_rows else (self.rows, self.columns)
         self.sweep = tile_sweep(writer, self.team, lines, along, run.width, run)
         self._held: dict[Term, str] = {}
+
+    def start(self, registers: int) -> None:
+        """Load constants, wait for the earlier launch, and then send for all else that fits."""
+        writer, sweep = self.writer, self.sweep
+        sweep.place()
+        loads = sweep.fitting(early_loads(self.stores), registers)
+        with writer.loading_early():
+            self._held.update(sweep.preload(filter(is_constant, loads), registers))
+        writer.wait_for_inputs()
+        self._held.update(sweep.preload([x for x in loads if x not in self._held], registers))
+        if self.statistics:
+            self.statistics.compute(self.team, 0, self.statistics.rows.length)
 
     def load_ahead(self, sums: int) -> None:
         """Issue loads such as bias and residual early, beside so many registers of sums."""

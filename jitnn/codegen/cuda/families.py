@@ -81,9 +81,10 @@ class Sums:
         place = ", ".join(map(self.writer.index, (row, column, depth_slice)))
         self.writer.line(f"results.put<{self.rows_apart}>({self.name}.values, {place});")
 
-    def send(self, row: Index, apart: int) -> None:
+    def exchange(self, row: Index, apart: int) -> None:
         """The same for a warp's 16 rows, if they go to blocks of its cluster that lie `apart`."""
-        self.writer.line(f"results.send<{apart}>({self.name}.values, {self.writer.index(row)});")
+        first = self.writer.index(row)
+        self.writer.line(f"results.exchange<{apart}>({self.name}.values, {first}, inbox);")
 
     def put_slab(self, run: Index, column: Index) -> None:
         """The same for one run of 16 rows, from a column on, as far as `results` has room."""

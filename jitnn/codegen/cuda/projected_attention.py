@@ -20,7 +20,7 @@ from jitnn.codegen.cuda.families import WGMMA, Math, Part
 from jitnn.codegen.cuda.indices import Local, all_of
 from jitnn.codegen.cuda.matmul import has_few_rows, least_cycles, problem_of
 from jitnn.codegen.cuda.ranges import count_range
-from jitnn.codegen.cuda.rings import Feed, Ring, stage_bytes
+from jitnn.codegen.cuda.rings import Feed, Ring, open_rings, stage_bytes
 from jitnn.codegen.cuda.statistics import Statistics, bytes_for_a_row, row_statistics
 from jitnn.codegen.cuda.sweeps import Axis, Team
 from jitnn.codegen.cuda.tiling import half_of_shared
@@ -172,18 +172,19 @@ def _write(plan: _Plan, name: str) -> Program:
     writer = Writer(kernel, plan.target, threads + WARP, 2 // plan.groups)
     writer.cluster = _BLOCKS
     ring = Ring(writer, "ring", plan.stages, [plan.feeds], threads // WARP, plan.least_bytes)
+    open_rings(writer, [ring], threads)
     with writer.each_block("block", kernel.heads * _BLOCKS, waits=False) as block:
         writer.define_each([plan.head, plan.down, plan.member], block)
         writer.line("#pragma unroll 1")
         with writer.loop(plan.turn):
             _project(plan, writer, ring)
             WGMMA.publish(writer)
-            writer.cluster_barrier()
+            writer.meet()
         with writer.phase(threads):
             _attend(plan, writer, block % _BLOCKS)
         writer.line(f"if ({writer.known[block]} + gridDim.x >= {block.extent}) break;")
         WGMMA.publish(writer)
-        writer.cluster_barrier()
+        writer.meet()
     description = (
         f"A projection and its attention, with {_BLOCKS} blocks for each head. Each multiplies "
         f"tiles of {plan.rows} x {_PARTS * plan.width} from {plan.stages} stages of TMA, and then "
@@ -202,14 +203,14 @@ def _project(plan: _Plan, writer: Writer, ring: Ring) -> None:
     thread = writer.known[writer.thread]
     with writer.block(f"if ({thread} >= {threads})"):
         with writer.block(f"if ({all_of([f'{thread} == {threads}', has_work])})"):
-            ring.acquire_maps()
             ring.fill_each(plan.step, str(plan.step.extent), member, plan.feeds)
         Team(writer.thread % WARP, WARP).barrier(writer)
     writer.must_wait = must_wait
     with writer.block("else"):
-        writer.wait_for_inputs()
         with writer.only_if(has_work):
             _multiply(plan, writer, ring, Team(writer.thread % threads, threads))
+        writer.must_wait = must_wait and bool(has_work)
+        writer.wait_for_inputs()
 
 
 def _multiply(plan: _Plan, writer: Writer, ring: Ring, team: Team) -> None:
@@ -219,10 +220,9 @@ def _multiply(plan: _Plan, writer: Writer, ring: Ring, team: Team) -> None:
         product.stores, {product.column: plan.column(column // width, column % width)}
     )
     statistics = Statistics(writer, product.changed(column=column, stores=stores), rows)
-    statistics.compute(team, 0, rows.length)
     columns = Axis.of(column, "column", 0, _PARTS * width)
     epilogue = Epilogue(writer, rows, columns, 1, statistics, team, stores)
-    epilogue.preload(_EARLY_REGISTERS)
+    epilogue.start(_EARLY_REGISTERS)
     sums = WGMMA.sums(writer, "sums", Math(product.left.dtype, product.tf32), 16, columns.length)
     row = team.member // WARP * 16
     ring.accumulate(plan.step, sums, Part("left", row), Part("right0"), plan.depth.length)

@@ -41,6 +41,15 @@ def stage_bytes(feeds: Sequence[Feed]) -> int:
     return sum(shared_aligned(feed.bytes) for feed in feeds)
 
 
+def open_rings(writer: Writer, rings: Sequence[Ring], loader: int) -> None:
+    """The loading thread sends for its tensor maps while thread 0 sets up the barriers."""
+    with writer.block(f"if ({writer.known[writer.thread]} == {loader})"):
+        for feed in (x for ring in rings for feeds in ring.fillings for x in feeds):
+            writer.line(f"acquire_tensor_map({feed.name}_map);")
+    writer.line("__syncwarp();")
+    writer.line("cluster_sync_mbarriers();" if writer.cluster > 1 else "__syncthreads();")
+
+
 class Ring:
     """`Ring` of warpgroups.cuh. The loader and each reader go round it, each at its own stage."""
 
@@ -53,7 +62,10 @@ class Ring:
         reading_warps: int,
         least_bytes: int = 0,
     ) -> None:
-        """A stage holds any one of `fillings`. Together they take at least `least_bytes`."""
+        """A stage holds any one of `fillings`. Together they take at least `least_bytes`.
+
+        `open_rings` must follow.
+        """
         self.writer, self.name, self.stages, self.fillings = writer, name, stages, fillings
         self._stride = max(map(stage_bytes, fillings))
         start = writer.allocate_shared(max(stages * self._stride, least_bytes))
@@ -65,21 +77,17 @@ class Ring:
                 first = start + stage_bytes(feeds[:number])
                 writer.add_tensor_map(f"{feed.name}_map", view)
                 writer.line(f"const auto {feed.name} = {kind}::at_byte({first});")
-        barriers = writer.allocate_shared(stages * BARRIER_BYTES_FOR_A_STAGE)
+        barriers = writer.allocate_shared((stages + 1) * BARRIER_BYTES_FOR_A_STAGE)
+        self.spare_barrier = barriers + stages * BARRIER_BYTES_FOR_A_STAGE
         sharing = max(feed.sharing * feed.apart for feeds in fillings for feed in feeds)
         kind = f"Ring<{stages}{f', {sharing}' * (sharing > 1)}>"
         writer.line(f"auto {name} = {kind}::at_byte({barriers}, {reading_warps});")
-        writer.meet()
 
     def tile(self, feed: str) -> str:
         """That of the current stage."""
         return f"{feed}.after({self.name}.stage * {self._stride})"
 
     # The loader's side
-
-    def acquire_maps(self) -> None:
-        for feed in (x for feeds in self.fillings for x in feeds):
-            self.writer.line(f"acquire_tensor_map({feed.name}_map);")
 
     def fill(self, member: Index = 0, feeds: Sequence[Feed] = ()) -> None:
         """Load the next stage, by default with the first filling. See `Feed.sharing`."""

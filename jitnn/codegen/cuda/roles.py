@@ -12,7 +12,7 @@ from jitnn.codegen.cuda.epilogue import SLAB_BYTES, store_by_slabs, store_run
 from jitnn.codegen.cuda.families import WGMMA, Sums
 from jitnn.codegen.cuda.hidden import Hidden
 from jitnn.codegen.cuda.indices import Local
-from jitnn.codegen.cuda.rings import Feed, Ring
+from jitnn.codegen.cuda.rings import Feed, Ring, open_rings
 from jitnn.codegen.cuda.statistics import Statistics
 from jitnn.codegen.cuda.sweeps import Axis, Team
 from jitnn.codegen.cuda.writer import WARP, Writer
@@ -63,10 +63,7 @@ class Roles:
         """Each warp that multiplies gets `warp_bytes` of shared memory, at `own_memory`."""
         writer, loader = self.writer, self.warps * WARP
         self.own_memory = writer.allocate_shared(self.warps * warp_bytes) + self.warp * warp_bytes
-        with writer.block(f"if ({writer.known[writer.thread]} == {loader})"):
-            for ring in self._rings:
-                ring.acquire_maps()
-        self.lanes.barrier(writer)
+        open_rings(writer, self._rings, loader)
         writer.wait_for_inputs()
         writer.line("")
         with writer.block(f"if ({writer.known[writer.thread]} >= {loader})"):

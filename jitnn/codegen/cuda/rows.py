@@ -12,12 +12,12 @@ from jitnn.codegen.cuda.peeling import Peeling
 from jitnn.codegen.cuda.ranges import count_range
 from jitnn.codegen.cuda.row_schedules import RESIDENT_REGISTERS, Rows, choose_row_schedule
 from jitnn.codegen.cuda.scalars import type_name
-from jitnn.codegen.cuda.sweeps import early_loads
+from jitnn.codegen.cuda.sweeps import early_loads, is_constant
 from jitnn.codegen.cuda.vectors import Held, Run, accesses, divides
 from jitnn.codegen.cuda.writer import Writer
 from jitnn.ir.index import Index, Var, ceil_div, product, unflatten
 from jitnn.ir.kernel import GuardedStore, Program, RowKernel, Store
-from jitnn.ir.scalar import Buffer, Call, Conditions, ConstantBuffer, Load, Reduce, Scalar
+from jitnn.ir.scalar import Call, Conditions, Load, Reduce, Scalar
 from jitnn.ir.target import GpuTarget
 from jitnn.ir.terms import Term, substitute, walk
 
@@ -43,10 +43,6 @@ def typical_blocks(kernel: RowKernel, target: GpuTarget) -> int:
     """Of a few-row product."""
     rows = _RowKernelWriter(kernel, target, reads_weights=True)
     return -(-count_range(1, rows.row.extent).typical // rows.schedule.rows)
-
-
-def _is_constant(load: Load) -> bool:
-    return all(isinstance(x, ConstantBuffer) for x in walk([load]) if isinstance(x, Buffer))
 
 
 class _RowKernelWriter:
@@ -169,12 +165,13 @@ class _RowKernelWriter:
         """Issue together all loads that registers can hold. A weight need not wait for inputs."""
         loads = early_loads([*self.bodies.values(), *self.stores, *self.kernel.row_stores])
         resident = [x for x in loads if self.column in x.free and self.schedule.resident]
-        weights = [x for x in resident if _is_constant(x) and self.writer.must_wait]
+        weights = [x for x in resident if is_constant(x) and self.writer.must_wait]
         self.sweep.place()
-        self.held.update(self.sweep.preload(weights, RESIDENT_REGISTERS))
         # Gathered positions count too, and go first: their checks would hold up later loads.
         for_the_row = [x for x in walk(loads) if isinstance(x, Load) and self.column not in x.free]
-        self.writer.keep([x for x in for_the_row if _is_constant(x)])
+        with self.writer.loading_early():
+            self.held.update(self.sweep.preload(weights, RESIDENT_REGISTERS))
+            self.writer.keep([x for x in for_the_row if is_constant(x)])
         self.writer.wait_for_inputs()
         self.writer.keep(for_the_row)
         if self.peeling:

@@ -106,12 +106,24 @@ def _call(function: str, operands: Iterable[Text]) -> Text:
     return Text(f"{function}({', '.join(x.code for x in operands)})")
 
 
-def _erf_operand(term: Call) -> Scalar | None:
-    """The x of a float32 `1 + erf(x)`."""
-    if term.function == "add" and term.dtype == F32:
+def _under_one_plus(function: str, term: Scalar) -> Scalar | None:
+    """The x of a float32 `1 + function(x)`."""
+    if isinstance(term, Call) and term.function == "add" and term.dtype == F32:
         for first, second in (term.operands, term.operands[::-1]):
-            if isinstance(first, Call) and first.function == "erf" and second is const(1, F32):
+            if isinstance(first, Call) and first.function == function and second is const(1, F32):
                 return first.operands[0]
+    return None
+
+
+def _shortcut(term: Call, texts: dict[Term, Text]) -> Text | None:
+    """For GELU, sigmoids and norms. An exact division or root has a branch, which stalls a warp."""
+    if (x := _under_one_plus("erf", term)) is not None and x in texts:
+        return _call("one_plus_erf", [texts[x]])
+    match term:
+        case Call("div", (above, below)) if _under_one_plus("exp", below) is not None:
+            return _call("divide_approx", [texts[above], texts[below]])
+        case Call("div", (above, Call("sqrt", (x,)))) if above is const(1, F32) and x in texts:
+            return _call("rsqrtf", [texts[x]])
     return None
 
 
@@ -215,8 +227,8 @@ class ScalarPrinter(IndexPrinter):
         match term:
             case Call(function, operands):
                 arguments = [texts[x] for x in operands]
-                if (x := _erf_operand(term)) is not None and x in texts:
-                    return _call("one_plus_erf", [texts[x]])
+                if shorter := _shortcut(term, texts):
+                    return shorter
                 is_product = function == "mul" and term.dtype in FLOATS
                 if is_product and (self.rounds_each_product or term in self._rounded):
                     return _call("__fmul_rn" if term.dtype == F32 else "__dmul_rn", arguments)

@@ -13,7 +13,7 @@ from jitnn.codegen.cuda.scalars import type_name
 from jitnn.codegen.cuda.vectors import Held, Run
 from jitnn.codegen.cuda.writer import WARP, Writer
 from jitnn.ir.index import Index, Size, Var, free_variables, never_negative
-from jitnn.ir.scalar import Load, Reduce, Scalar
+from jitnn.ir.scalar import Buffer, ConstantBuffer, Load, Reduce, Scalar
 from jitnn.ir.terms import Term, substitute, walk
 
 
@@ -205,6 +205,10 @@ class Sweep:
             if registers >= 0:
                 chosen.append(load)
         return chosen
+
+
+def is_constant(load: Scalar) -> bool:
+    return all(isinstance(x, ConstantBuffer) for x in walk([load]) if isinstance(x, Buffer))
 
 
 def early_loads(roots: Sequence[Term]) -> list[Load]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
 
 from jitnn.codegen.cuda.cards import card_of
 from jitnn.codegen.cuda.indices import Local
@@ -16,6 +15,7 @@ from jitnn.ir.kernel import PREFETCHES, Kernel, Program, TiledView
 from jitnn.ir.magnitudes import INT32_MAX, all_within, magnitude
 from jitnn.ir.scalar import Buffer, Checked, ConstantBuffer, Narrowed, Reduce
 from jitnn.ir.target import GpuTarget
+from jitnn.ir.terms import Term
 
 WARP = 32
 _SHARED_ALIGNMENT = 1024
@@ -146,10 +146,16 @@ class Writer(VectorPrinter):
             self.line("allow_next_grid();")
         self.must_wait = False
 
-    def cluster_barrier(self, part: Literal["arrive", "wait", "sync"] = "sync") -> None:
-        """For all threads of a cluster, if there is one. "sync" both arrives and waits."""
-        if self.cluster > 1:
-            self.line(f"cluster_{part}();")
+    @contextmanager
+    def loading_early(self) -> Iterator[None]:
+        """For loads that must stay ahead of the wait. ptxas would move read-only ones behind it."""
+        constants: dict[Term, str] = {
+            x: name for x, name in self.known.items() if isinstance(x, ConstantBuffer)
+        }
+        if self.must_wait:
+            self.known.update({x: f"{name}.address" for x, name in constants.items()})
+        yield
+        self.known.update(constants)
 
     def meet(self) -> None:
         """A barrier for all threads of the cluster, or else of the block."""
