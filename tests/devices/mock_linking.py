@@ -84,7 +84,9 @@ def _inside_cupy():
         return {}
     runtime, driver = map(_loaded_symbols, ("runtime", "driver"))
     # This would fill in the pointers from the real driver.
-    (initialize,) = (at for name, at in driver.items() if name.endswith("driver__initializev"))
+    # Some builds have inlined it into its caller.
+    spelled = re.compile(r".*driver_(_initializev|initializev\.part\.\d+)")
+    initialize = next(at for name, at in sorted(driver.items()) if spelled.fullmatch(name))
     _kept.append(skip := ctypes.CFUNCTYPE(ctypes.py_object)(lambda: None))
     _jump(initialize, _address_of(skip))
     found = (re.fullmatch(r".*__pyx_v_.*driver_(cu\w+)", name) for name in driver)
