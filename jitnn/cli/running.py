@@ -63,7 +63,8 @@ def build(
     start, job = time.perf_counter(), Job(source, flags, builds=True)
     job.check_outputs(output)
     feed, engine = job.feed, job.engine
-    launches = engine.plan(feed).kernels
+    plan = engine.plan(feed)
+    launches = plan.kernels + plan.others.kernels
     if dump is not None:
         files = _kernel_files(engine, launches, dump)
         _make_folder(dump)

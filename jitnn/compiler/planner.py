@@ -1,17 +1,18 @@
-"""An engine's plans, one for each signature, which it extends as calls need more stages."""
+"""An engine's plans, one for each signature, which it extends as calls bring new sizes."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from jitnn.compiler.forecast import Forecast, Guide
+from jitnn.compiler.forecast import Forecast, Guide, Place
 from jitnn.compiler.plan_cache import PlanCache
 from jitnn.ir.calls import Call, Signature
+from jitnn.ir.errors import DeadlineError
 from jitnn.ir.index import Symbol
 from jitnn.ir.locks import TaskLock
 from jitnn.ir.plan import Choice, Stage
@@ -20,6 +21,7 @@ from jitnn.support.progress import progress
 from jitnn.support.recent import Recent
 
 if TYPE_CHECKING:
+    from jitnn.compiler.tracing import StagedTrace
     from jitnn.compiler.whole import Sketch, WholeTracer
 
 _MAX_SIGNATURES = 256
@@ -36,6 +38,8 @@ class Planner:
     prepare: Callable[[Stage], None]
     """Makes a stage ready to run, before any call can reach it."""
     keep_wide: frozenset[str]
+    speculates: bool
+    """Whether it builds ahead the stages that a call's data may or may not lead to."""
     keeps_loops: bool = True
 
     def __post_init__(self) -> None:
@@ -46,6 +50,7 @@ class Planner:
         self._lock = TaskLock()
         self._aliases: Recent[Call, Mapping[Symbol, Symbol]] = Recent(_MAX_SIGNATURES)
         """Of calls that are known to need several stages."""
+        self._foreseen: Recent[Call, None] = Recent(_MAX_SIGNATURES)
 
     @cached_property
     def tracer(self) -> WholeTracer:
@@ -88,33 +93,64 @@ class Planner:
             self.store.store_soon(call, entry, built)
         return built
 
-    @collecting_rarely()
+    def complete(self, call: Call) -> None:
+        """Builds the plan for the call's sizes, unless it has done so lately."""
+        if call not in self._foreseen:
+            self.forecast(call)
+            self._foreseen[call] = None
+
+    def forecast(self, call: Call, reached: Sequence[Place] = ()) -> Forecast:
+        """Builds every stage that the call's sizes allow, from its start and from `reached` on."""
+        self.single_stage(call)
+        return self._build_from(call, [Place(self.entry(call), call.symbols, True), *reached])
+
     def extend(self, call: Call, choice: Choice, guide: Guide) -> None:
-        """Adds a stage for the guide's sizes at `choice`, and those that it needs right after."""
-        from jitnn.compiler.tracing import Diverted, StagedTrace
-        from jitnn.compiler.whole import apply_model
+        """Builds what follows `choice`, for sizes that only a running call could tell."""
+        with self._adding(call, choice, guide) as trace:
+            if trace is None:
+                return
+            self._run(trace, call)
+        self._build_from(call, trace.built)
+
+    def _build_from(self, call: Call, starts: Sequence[Place]) -> Forecast:
+        forecast = Forecast(starts, self.speculates)
+        while (choice := forecast.advance()) is not None:
+            with self._adding(call, choice, forecast) as trace:
+                if trace is None:
+                    continue
+                try:
+                    self._run(trace, call)
+                except Exception as error:  # Of any kind, since a model's own code may raise it.
+                    if forecast.place.is_certain or isinstance(error, DeadlineError):
+                        raise
+                    forecast.give_up(trace.guards)
+        return forecast
+
+    @contextmanager
+    def _adding(self, call: Call, choice: Choice, guide: Guide) -> Iterator[StagedTrace | None]:
+        """Gives None if another thread has added the stage meanwhile."""
+        from jitnn.compiler.tracing import StagedTrace
 
         with self._lock.entered_once(), progress("planning"):
             if choice.pick(guide.symbols) is not None:
+                yield None
                 return
-            self.calls[call], tracer = None, self.tracer
-            trace = StagedTrace(tracer.builder, choice, guide, call.names)
-            with suppress(Diverted):
-                model = partial(apply_model, tracer.model, call)
-                trace.run(model, len(call.signature), self._aliases.get(call, {}))
+            self.calls[call] = None
+            yield StagedTrace(self.tracer.builder, choice, guide, call.names)
             entry = choice.way()[0]
             if sum(len(stage.kernels) + 1 for stage in entry.reachable()) > _MAX_LAUNCHES:
                 self.plans.pop(call.signature, None)
             elif self.store and (first := entry.pick(call.symbols)):
                 self.store.store_soon(call, entry, first)
 
-    def forecast(self, call: Call) -> Forecast:
-        """Builds all of the call's stages that its sizes alone lead to."""
-        self.single_stage(call)
-        forecast = Forecast(self.entry(call), call.symbols)
-        while (choice := forecast.advance()) is not None:
-            self.extend(call, choice, forecast)
-        return forecast
+    @collecting_rarely()
+    def _run(self, trace: StagedTrace, call: Call) -> None:
+        from jitnn.compiler.tracing import Diverted
+        from jitnn.compiler.whole import apply_model
+
+        with suppress(Diverted):
+            model = partial(apply_model, self.tracer.model, call)
+            trace.run(model, len(call.signature), self._aliases.get(call, {}))
 
     def validate(self, call: Call) -> None:
         if self.store and self.store.is_validated(call):

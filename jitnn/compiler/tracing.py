@@ -1,8 +1,12 @@
 """Traces a model with control flow, and cuts it into stages where data decides what follows.
 
 A trace starts at the model's inputs, follows the stages that exist up to a choice that has none for
-the current sizes, and adds one. The compiler runs nothing, so it then asks its guide which choice
-the call needs next, and carries on if that lies straight ahead.
+the current sizes, and adds one. It then asks its guide which choice is needed next, and carries on
+if that lies ahead.
+
+Each side of the first branch on a way has its own copy of all that follows, which fuses with the
+side and needs no copy of its results. The sides of any later branch join again, so that a chain of
+branches costs no more than twice its length.
 """
 
 from __future__ import annotations
@@ -10,14 +14,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from jitnn.compiler.forecast import Guide
+from jitnn.compiler.forecast import Guide, Place
 from jitnn.compiler.in_place import update_in_place
 from jitnn.compiler.stages import StageBuilder
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import I64, Array
+from jitnn.ir.dtypes import BOOL, I64, Array
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import TensorType, topological
 from jitnn.ir.index import Size, Symbol
@@ -26,12 +31,13 @@ from jitnn.ir.plan import (
     Carried,
     Choice,
     Edge,
+    Join,
     LoopStart,
     ReadSizes,
     Stage,
     TripEnd,
 )
-from jitnn.ir.sizes import SizeScope, SizeValues
+from jitnn.ir.sizes import Guard, SizeScope, SizeValues
 from jitnn.ir.terms import walk
 from jitnn.ops import Tensor
 from jitnn.ops.builder import Graph, apply
@@ -46,15 +52,18 @@ _BATCHES = (16, 4)
 """On a GPU, a small body that only counts also gets stages that make this many trips at once."""
 _SMALL_BODY = 12
 """In launches."""
+_SIDE_SERIALS = 1 << 16
+"""Serials name the streams of random numbers, and a trace that skips the sides must not reuse
+theirs."""
 
 
 class Diverted(BaseException):
-    """Ends a trace that the call has left. A model's own code must not catch it."""
+    """Ends a trace that its guide has left. A model's own code must not catch it."""
 
 
 @dataclasses.dataclass
 class _Frame:
-    """The model's own graph, or that of one trip of a loop."""
+    """The model's own graph, that of one trip of a loop, or a side of a branch in either."""
 
     graph: Graph
     registers: int
@@ -62,6 +71,9 @@ class _Frame:
     carried: dict[Tensor, Tensor]
     """Values that earlier stages have left in registers, and the inputs that stand for them."""
     answers: dict[tuple[int, bool], Array]
+
+    def inner(self, graph: Graph, registers: int) -> _Frame:
+        return _Frame(graph, registers, dict(self.carried), dict(self.answers))
 
 
 class StagedTrace:
@@ -71,6 +83,13 @@ class StagedTrace:
         self._builder, self._guide = builder, guide
         self._way, self._depth = wanted.way(), 0
         self._scope = SizeScope(guide.symbols, names)
+        self.built: list[Place] = []
+        """Where it has added stages."""
+
+    @property
+    def guards(self) -> list[Guard]:
+        """Those of the stage that it is building."""
+        return list(self._scope.guards)
 
     @user_code(False)
     def run(
@@ -95,6 +114,7 @@ class StagedTrace:
 
     def _graph(self, first_serial: int) -> Graph:
         graph = Graph(self._read, first_serial)
+        graph.branch = self._branch
         graph.repeat = self._repeat if self._builder.keeps_loops else None
         return graph
 
@@ -118,6 +138,7 @@ class StagedTrace:
     def _publish(self, stage: Stage) -> None:
         assert self._scope.values.satisfy(stage.guards)  # Or the call would ask for it for ever.
         self._builder.publish(self._choice, stage)
+        self.built.append(Place(self._choice, self._scope.values.symbols))
 
     def _go_past(self, stage: Stage) -> Choice:
         self._scope.guards.clear()
@@ -147,19 +168,28 @@ class StagedTrace:
 
     # Branches and sizes
 
-    def _read(self, value: Tensor, as_sizes: bool) -> Array:
+    def _cut(self, value: Tensor, as_sizes: bool, rejoins: bool = False) -> Stage:
+        """The stage that ends with the value that decides."""
         frame = self._frame
-        if (value.serial, as_sizes) in frame.answers:
-            return frame.answers[value.serial, as_sizes]
-        shape, kept = tuple(map(sizes.fixed, value.shape)), self._worth_carrying([value], ())
+        # Otherwise a side and what follows the join could both compute the same value.
+        live = frame.graph.live_values() if rejoins else ()
+        kept = self._worth_carrying([value, *live], ())
         if (stage := self._existing()) is None:
             with attributed_to(value.origins):
                 probe = cast(value, I64) if as_sizes else value
             stage = self._new_stage([probe, *kept])
-            stage.exit = (ReadSizes if as_sizes else Branch)((self._choice, stage))
+            place = self._choice, stage
+            stage.exit = ReadSizes(place) if as_sizes else Branch(place, rejoins)
             self._publish(stage)
         self._carry(kept, frame.registers + 1)
         frame.registers += 1 + len(kept)
+        return stage
+
+    def _read(self, value: Tensor, as_sizes: bool) -> Array:
+        frame = self._frame
+        if (value.serial, as_sizes) in frame.answers:
+            return frame.answers[value.serial, as_sizes]
+        shape, stage = tuple(map(sizes.fixed, value.shape)), self._cut(value, as_sizes)
         symbols = map(Symbol, range(self._choice.symbol_count, 1 << 62))
         answer = self._go_past(stage).answer
         if as_sizes:
@@ -167,6 +197,39 @@ class StagedTrace:
         else:
             found = np.frombuffer(answer, value.dtype)
         return frame.answers.setdefault((value.serial, as_sizes), found.reshape(shape))
+
+    def _branch(self, condition: Tensor, side: Callable[[bool], Sequence[Any]]) -> Sequence[Any]:
+        with attributed_to(condition.origins):
+            condition = cast(condition, BOOL)
+        frame, key = self._frame, (condition.serial, False)
+        passed = (x.after[1].exit for x in self._way[: self._depth + 1] if x.after)
+        if key in frame.answers or not any(isinstance(x, Branch) for x in passed):
+            return side(self._read(condition, False).item())
+        stage, depth = self._cut(condition, False, rejoins=True), self._depth
+        branch = stage.exit
+        assert isinstance(branch, Branch)
+        while not (choice := self._go_past(stage)).is_after:
+            self._frame = frame.inner(frame.graph, frame.registers)
+            holds = np.frombuffer(choice.answer, BOOL).reshape((1,) * condition.ndim)
+            self._frame.answers[key], roll_back = holds, frame.graph.checkpoint()
+            results = side(holds.item())
+            branch.rejoins &= _are_tensors(results)
+            if not branch.rejoins:
+                return results
+            self._join(branch, results)
+            roll_back()
+            self._frame, self._depth, self._way = frame, depth, self._way[: depth + 1]
+        frame.graph.skip_serials(_SIDE_SERIALS)
+        first, frame.registers = frame.registers, frame.registers + len(choice.answer.types)
+        return self._inputs(choice.answer.types, first)
+
+    def _join(self, branch: Branch, results: Sequence[Tensor]) -> None:
+        stage, outer = self._new_stage(results), branch.place[0].symbol_count
+        fresh = _FreshSymbols(outer, outer)
+        types = tuple(map(fresh.generalised, stage.outputs, stage.outputs))
+        target = branch.successor(Carried(types, True), len(fresh))
+        stage.exit = Join(branch, Edge(target, tuple(fresh)))
+        self._publish(stage)
 
     # Loops
 
@@ -188,7 +251,7 @@ class StagedTrace:
         while not (answer := self._go_past(stage).answer).is_after:
             graph = self._graph(frame.graph.next_serial())
             graph.origins = frame.graph.origins
-            self._frame = _Frame(graph, state.stop, dict(frame.carried), dict(frame.answers))
+            self._frame = frame.inner(graph, state.stop)
             with graph.active():
                 self._trip(loop, stage.exit, answer.types)
             self._frame, self._depth, self._way = frame, depth, self._way[: depth + 1]
@@ -242,7 +305,7 @@ class StagedTrace:
 
 
 class _FreshSymbols(dict[Size, Symbol]):
-    """Stand for sizes that change from trip to trip, so that one body serves all later trips."""
+    """Stand for sizes that change from trip to trip, or that only one side of a branch knows."""
 
     def __init__(self, from_outside: int, first: int) -> None:
         self._from_outside, self._first = from_outside, first
@@ -264,6 +327,10 @@ def _spelled_like(new: object, old: Tensor) -> Tensor:
     if not isinstance(new, Tensor):
         raise ShapeError(f"its body must give a tensor for the state {old!r}")
     return new.reshape(old.shape) if sizes.same_shape(new.shape, old.shape) else new
+
+
+def _are_tensors(results: object) -> bool:
+    return isinstance(results, list | tuple) and all(isinstance(x, Tensor) for x in results)
 
 
 def _is_new(value: Tensor, carried: Mapping[Tensor, Tensor]) -> bool:

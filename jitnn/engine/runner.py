@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jitnn.compiler.forecast import Place
 from jitnn.compiler.generators import check_emitter, generator_for
 from jitnn.compiler.plan_cache import PlanCache
 from jitnn.compiler.planner import Planner
@@ -25,9 +26,9 @@ from jitnn.engine.shapes import apply_shapes, cover
 from jitnn.frontends.base import Model
 from jitnn.ir.calls import Call
 from jitnn.ir.dtypes import Array, DType
-from jitnn.ir.errors import CACHE, Float16OverflowError, InputError, OutOfMemoryError
+from jitnn.ir.errors import CACHE, Float16OverflowError, InputError, OptionError, OutOfMemoryError
 from jitnn.ir.locks import Lock, is_free_to_wait
-from jitnn.ir.plan import Choice, Plan, Stage, Visit
+from jitnn.ir.plan import Choice, Fork, Plan, Stage, Visit
 from jitnn.ir.sizes import Guard
 from jitnn.ir.target import GpuTarget, Target
 from jitnn.passes.settings import Settings
@@ -92,7 +93,9 @@ class Runner:
             frozenset(options.keep_wide),
         )
         make_tracer = partial(_tracer, model, options, self.target, self.tune, self.edits)
-        self._planner = Planner(make_tracer, open_store, scheduler.prepare, keep_wide)
+        # Under a limit, the weights of a side that no call takes could force the others to stream.
+        speculates = scheduler.memory.limit is None
+        self._planner = Planner(make_tracer, open_store, scheduler.prepare, keep_wide, speculates)
         cached = DiskCache(options.cache_folder).cached
         self._executor = Executor(scheduler, cached, options.loop_timeout)
         self._widening = Lock()
@@ -170,17 +173,28 @@ class Runner:
         checked = self._check(feed)
         call = checked.signature.call
 
-        def visits(planner: Planner) -> list[Visit]:
-            if not with_inputs and (forecast := planner.forecast(call)).is_complete:
-                return forecast.visits
+        def way(planner: Planner) -> list[Visit]:
+            forecast = planner.forecast(call)
+            if forecast.is_decided and not with_inputs:
+                return forecast.certain
             arrays = _on_host(checked)
             if stage := planner.single_stage(call):
                 return [Visit(stage, call.symbols, arrays)]
             extend = partial(planner.extend, call)
             return self._executor.visits(planner.entry(call), call.symbols, extend, arrays)
 
-        inputs, outputs = [name for name, _ in call.signature], self._model.outputs
-        plan = Plan(self._widening_as_needed(visits), inputs, [x.name for x in outputs], call.names)
+        def whole(planner: Planner) -> Plan:
+            visits = way(planner)
+            forks = [(x.stage.exit, x.symbols) for x in visits]
+            reached = [Place(x.place[0], symbols) for x, symbols in forks if isinstance(x, Fork)]
+            taken = {visit.stage for visit in visits}
+            others = [
+                x for x in planner.forecast(call, reached).visits.values() if x.stage not in taken
+            ]
+            return Plan(visits, inputs, [x.name for x in self._model.outputs], call.names, others)
+
+        inputs = [name for name, _ in call.signature]
+        plan = self._widening_as_needed(whole)
         arrays = {name: _weakly(feed[name]) for name in inputs if name in feed}
         return Planned(plan, self._planner.entry(call), call, arrays)
 
@@ -245,6 +259,7 @@ class Runner:
             placement = self._scheduler.placement(stage, call.symbols, on_gpu)
             prepared = Prepared(planner, partial(self._scheduler.run, placement), placement, on_gpu)
         else:
+            planner.complete(call)
             prepared = Prepared(planner, partial(_run_stages, self._executor, planner, call))
         if prepared.on_gpu == signature.on_gpu:
             signature.prepared = prepared
@@ -322,12 +337,19 @@ class Runner:
             planner.validate(call)
             return
 
-        def guards_at(symbols: list[int]) -> list[Guard]:
-            forecast = planner.forecast(call._replace(symbols=tuple(symbols)))
-            stages = [visit.stage for visit in forecast.visits if forecast.is_complete]
-            return [guard for stage in stages for guard in stage.guards]
+        undecided = False
 
-        cover([self.ranges[name] for name in call.names], guards_at)
+        def guards_at(symbols: list[int]) -> list[Guard]:
+            nonlocal undecided
+            forecast = planner.forecast(call._replace(symbols=tuple(symbols)))
+            undecided |= not forecast.is_decided
+            return forecast.guards if any(x.exit is None for x in forecast.visits) else []
+
+        try:
+            cover([self.ranges[name] for name in call.names], guards_at)
+        except OptionError:
+            if not undecided:  # Otherwise the plans may be too many only on a side never taken.
+                raise
 
 
 def _target(device: Device, options: Options) -> Target:

@@ -1,8 +1,8 @@
 """Plans: all that running a model takes, as data. The compiler makes them for the runtime.
 
 A plan is a graph of stages. A stage is a list of launches that is valid while its guards hold, and
-ends with what decides the next stage: a branch, a size, or a loop's start or end. The graph grows
-as calls take new ways through it, so each stage is compiled for the exact types that reach it.
+ends with what decides the next stage: a branch or its join, a size, or a loop's start or end. Each
+stage is compiled for the exact types that reach it, so the graph grows as calls bring new sizes.
 
 Tensors pass between stages in numbered registers, of which the first are the call's inputs. Sizes
 pass in numbered symbols, of which the first are the inputs' dynamic sizes.
@@ -10,6 +10,7 @@ pass in numbered symbols, of which the first are the inputs' dynamic sizes.
 
 from __future__ import annotations
 
+import math
 import mmap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -225,8 +226,16 @@ class Choice:
     answer: Any = None
     """What the compiler learns here: a branch's bytes, a pattern of sizes, or types."""
     after: tuple[Choice, Stage] | None = None
-    """The stage whose exit leads here, and its own place. For a loop, that is the stage before."""
+    """The stage whose exit leads here, and its own place. After a loop or a join, it is the one
+    that started the loop or the branch."""
     stages: list[Stage] = field(default_factory=list)
+    refusals: list[list[Guard]] = field(default_factory=list)
+    """The sizes for which building ahead has failed. A call that comes here gets the error."""
+
+    @property
+    def is_after(self) -> bool:
+        """Whether ways meet here: the sides of a branch, or the ends of a loop."""
+        return isinstance(self.answer, Carried) and self.answer.is_after
 
     def pick(self, symbols: Sequence[int]) -> Stage | None:
         values = SizeValues(symbols)
@@ -238,6 +247,11 @@ class Choice:
         while (after := choices[-1].after) is not None:
             choices.append(after[0])
         return choices[::-1]
+
+    def copies(self) -> int:
+        """How many ways through the plan may each need their own stage for this part."""
+        forks = ((x.after[1].exit, x) for x in self.way() if x.after)
+        return math.prod(fork.alternatives(x) for fork, x in forks if isinstance(fork, Fork))
 
     def loops(self) -> list[LoopStart]:
         """Those whose body this is in, the outermost first."""
@@ -260,7 +274,7 @@ class Choice:
 
 @dataclass(eq=False)
 class Fork:
-    """An exit with a successor for each answer that it has had."""
+    """An exit with a successor for each answer that it has had, or that is foreseen."""
 
     place: tuple[Choice, Stage]
     successors: dict[Hashable, Choice] = field(default_factory=dict, init=False)
@@ -269,9 +283,20 @@ class Fork:
         choice = Choice(self.place[0].symbol_count + new_symbols, answer, self.place)
         return self.successors.setdefault(answer, choice)
 
+    def alternatives(self, successor: Choice) -> int:
+        """How many successors like this one go on separately."""
+        return sum(x.is_after for x in list(self.successors.values())) if successor.is_after else 1
 
+
+@dataclass(eq=False)
 class Branch(Fork):
     """The bytes of the stage's first output are the answer."""
+
+    rejoins: bool = False
+    """Whether its sides end with a `Join`. Otherwise each has its own copy of what follows."""
+
+    def alternatives(self, successor: Choice) -> int:
+        return super().alternatives(successor) if self.rejoins else 2
 
 
 class ReadSizes(Fork):
@@ -282,10 +307,10 @@ class ReadSizes(Fork):
 
 
 class Carried(NamedTuple):
-    """The answer at the start of a loop's trip, or after the loop."""
+    """The answer at the start of a loop's trip, or after a loop or a join."""
 
     types: tuple[TensorType, ...]
-    """Of the state. After the loop, those of its stacked rows follow."""
+    """Of the state, or of a side's results. After a loop, those of its stacked rows follow."""
     is_after: bool
 
 
@@ -318,7 +343,14 @@ class LoopStart(Fork):
 class Edge(NamedTuple):
     target: Choice
     sizes: tuple[Size, ...]
-    """The values of the target's symbols, beyond those from before the loop."""
+    """The values of the target's symbols, beyond those from before the loop or the branch."""
+
+
+class Join(NamedTuple):
+    """Ends a side. The stage's outputs go into the registers after those of the branch's stage."""
+
+    branch: Branch
+    edge: Edge
 
 
 @dataclass(eq=False)
@@ -335,7 +367,7 @@ class TripEnd:
     """Stages that make several such trips at once, the longest first."""
 
 
-Exit = Branch | ReadSizes | LoopStart | TripEnd
+Exit = Branch | Join | ReadSizes | LoopStart | TripEnd
 
 
 class Visit(NamedTuple):
@@ -349,12 +381,18 @@ class Visit(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The part of a model's plan that serves one call. A loop shows as one trip."""
+    """The way that one call takes through a model's plan. A loop shows as one trip."""
 
     visits: Sequence[Visit] = field(repr=False)
     input_names: Sequence[str] = field(default=(), repr=False)
     output_names: Sequence[str] = field(default=(), repr=False)
     size_names: Sequence[str] = field(default=(), repr=False)
+    other_visits: Sequence[Visit] = field(default=(), repr=False)
+
+    @cached_property
+    def others(self) -> Plan:
+        """The rest for these shapes: other sides of branches, and trips unlike the first."""
+        return replace(self, visits=self.other_visits, other_visits=())
 
     def launches(self) -> Iterator[tuple[PlannedKernel, SizeValues]]:
         """Each with the values of its sizes."""
@@ -374,7 +412,7 @@ class Plan:
 
     def interface_name(self, slot: Slot, stage: int) -> str | None:
         """If the slot is an input or an output of the model, and not of that stage alone."""
-        outputs = self.output_names if stage == len(self.visits) - 1 else ()
+        outputs = self.output_names if self.visits[stage].stage.exit is None else ()
         names = {Role.INPUT: self.input_names, Role.OUTPUT: outputs}.get(slot.role, ())
         return names[slot.position] if names and slot.position < len(names) else None
 

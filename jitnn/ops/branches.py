@@ -1,4 +1,4 @@
-"""Branches. A plan has a stage for each side that a call has taken, and a stored graph has both."""
+"""Branches. A plan has stages for each side, and a stored graph has a node with both."""
 
 from __future__ import annotations
 
@@ -21,15 +21,21 @@ def branch(
 
     `name` is the kind and place of the source operation that reads the condition.
     """
-    recorder = current_graph().recorder
+    graph = current_graph()
     if (
-        recorder
+        graph.recorder
         and condition.needs_kernel
-        and (both := recorder.branch(condition, then, otherwise))
+        and (both := graph.recorder.branch(condition, then, otherwise))
     ):
         return both
+
+    def side(holds: bool) -> Sequence[Any]:
+        return then() if holds else otherwise()
+
+    staged = graph.branch if condition.needs_kernel else None
     with source_operation(*name) if name else nullcontext():
         if not sizes.equal(condition.size, 1):
             raise ShapeError(f"the condition must have one element, unlike {condition!r}")
-        holds = known(condition).item()
-    return then() if holds else otherwise()
+        holds = not staged and known(condition).item()
+    results: Sequence[Any] = staged(condition, side) if staged else side(holds)
+    return results

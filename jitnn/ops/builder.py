@@ -81,6 +81,9 @@ class Graph:
         self.read_data = read_data
         self.repeat: Callable[[Loop], Results] | None = None
         """Runs a `Loop` outside the graph, and gives its results. Without it, loops unroll."""
+        self.branch: Callable[[Tensor, Callable[[bool], Any]], Any] | None = None
+        """Takes a condition and what traces a side, and gives the results. Without it, the
+        condition is read."""
         self.recorder: Recorder | None = None
         """Set while the model is traced to be stored, and not for a plan."""
         self.origins: tuple[Origin, ...] | None = None
@@ -106,6 +109,20 @@ class Graph:
 
     def next_serial(self) -> int:
         return next(self._serials)
+
+    def skip_serials(self, count: int) -> None:
+        self._serials = itertools.count(self.next_serial() + count)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives a function that forgets all later values, whose guards need not hold any more."""
+        count, operations = len(self._values), self.operations
+
+        def roll_back() -> None:
+            while len(self._values) > count:
+                self._values.popitem()
+            self.operations = operations
+
+        return roll_back
 
     def count_operations(self, count: int, foreseen: int = 0) -> None:
         """Notes operations of the model. Refuses at once if more that are certain would not fit."""

@@ -40,6 +40,8 @@ class Explanation(Report):
     memory: MemoryFacts
     counters: Counters | None
     """For a GPU. Each kernel has its own, too."""
+    other_kernels: list[KernelFacts]
+    """Those of `Plan.others`. No total counts them."""
 
     def summary(self) -> list[tuple[str, str]]:
         kernels, memory = self.kernels, self.memory
@@ -52,6 +54,9 @@ class Explanation(Report):
             ("weights", amount(memory.weight_bytes, "B")),
             ("arena", f"{arena}, with at most {peak} alive at once"),
         ]
+        if others := self.other_kernels:
+            operations = listed([*dict.fromkeys(op for kernel in others for op in kernel.ops)])
+            rows.append(("on other paths", f"{len(others)} launches: {operations}"))
         if memory.limit is not None:
             streamed, spilled = memory.streamed_weight_bytes, memory.spilled_tensors
             resident = amount(memory.weight_bytes - streamed, "B")
@@ -69,7 +74,10 @@ class Explanation(Report):
         refusals = [(n, why) for n, kernel in enumerate(self.kernels) for why in kernel.refusals]
         reasons = [Table("Why fusion stopped", (">#", "reason"), refusals)] if refusals else []
         counters = self.counters.each() if self.counters else []
-        return [self._launches(), *counters, *reasons, totals]
+        launches = [self._launches("Kernels", self.kernels)]
+        if self.other_kernels:
+            launches.append(self._launches("Kernels on other paths", self.other_kernels))
+        return [*launches, *counters, *reasons, totals]
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
         launches, *others = self.tables()
@@ -87,8 +95,7 @@ class Explanation(Report):
         for table in others:
             yield from ("", table)
 
-    def _launches(self) -> Table:
-        kernels = self.kernels
+    def _launches(self, title: str, kernels: Sequence[KernelFacts]) -> Table:
         columns: dict[str, Sequence[object]] = {
             ">#": range(len(kernels)),
             "kernel": [k.name for k in kernels],
@@ -104,12 +111,12 @@ class Explanation(Report):
             copied = (sum(b.bytes_moved for b in k.buffers if b.on_host) for k in kernels)
             columns[">via host"] = [amount(count, "B") if count else "" for count in copied]
         rows = list(zip(*columns.values(), strict=True))
-        return Table("Kernels", list(columns), rows, stacked=slice(1, 4))
+        return Table(title, list(columns), rows, stacked=slice(1, 4))
 
     def to_dict(self) -> dict[str, Any]:
         """A kernel's source is a position in "sources", since repeated layers share theirs."""
         data, sources = super().to_dict(), dict[str, int]()
-        for kernel in data["kernels"]:
+        for kernel in data["kernels"] + data["other_kernels"]:
             kernel["source"] = sources.setdefault(kernel["source"], len(sources))
         data["memory"]["peak_live_bytes"] = self.memory.peak_live_bytes
         return data | {"sources": list(sources)}
@@ -147,7 +154,8 @@ def _chart(values: Sequence[int]) -> str:
 def explain(plan: Plan, scheduler: Scheduler, options: Options, counts: bool) -> Explanation:
     device, registers = scheduler.device, dict[str, Registers]()
     if isinstance(target := device.target, GpuTarget):
-        programs = [k.program for k in plan.kernels if language_of(k, target) == "cuda"]
+        launches = plan.kernels + plan.others.kernels
+        programs = [k.program for k in launches if language_of(k, target) == "cuda"]
         registers = registers_of(programs, target, DiskCache(options.cache_folder))
     memory, on_host = memory_of(plan, scheduler)
     operations = {origin for kernel in plan.kernels for origin in kernel.step.origins}
@@ -156,4 +164,5 @@ def explain(plan: Plan, scheduler: Scheduler, options: Options, counts: bool) ->
     if counters and counters.kernels:
         pairs = zip(kernels, counters.kernels, strict=True)
         kernels = [dataclasses.replace(kernel, counters=own) for kernel, own in pairs]
-    return Explanation(device.name, len(operations), kernels, memory, counters)
+    others = list(Describer(plan.others, target, registers, on_host))
+    return Explanation(device.name, len(operations), kernels, memory, counters, others)

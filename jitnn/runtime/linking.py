@@ -26,6 +26,7 @@ from jitnn.ir.plan import (
     Choice,
     Edge,
     Fork,
+    Join,
     LoopStart,
     ReadSizes,
     Role,
@@ -210,6 +211,11 @@ class LinkedPlan:
             case Branch() as branch:
                 probe = self._probe(stage, outputs[0])
                 self._stub(functools.partial(self._assemble_case, branch, probe))
+            case Join(branch, edge):
+                before, deciding = branch.place
+                for register, result in enumerate(outputs, deciding.registers[-1] + 1):
+                    self._buffers.swap(self._register(register), result)
+                self._follow(edge, before)
             case ReadSizes() as read:
                 probe = self._probe(stage, outputs[0])
                 self._stub(functools.partial(self._assemble_sizes, read, probe))
@@ -310,12 +316,12 @@ class LinkedPlan:
             following = program.size(start.trip + end.trips)
             ends.append(program.jump_if_less(program.size(start.most), following))
         loop.assemble_time_check()
-        self._follow(end.again, start)
+        self._follow(end.again, start.place[0])
         program.land(*ends)
         for register, stack in enumerate(stacks, start.state.stop):
             self._buffers.swap(self._register(register), stack)
-        self._follow(end.done, start)
+        self._follow(end.done, start.place[0])
 
-    def _follow(self, edge: Edge, start: LoopStart) -> None:
-        self._set_symbols(start.trip.number, [self._program.size(x) for x in edge.sizes])
+    def _follow(self, edge: Edge, outer: Choice) -> None:
+        self._set_symbols(outer.symbol_count, [self._program.size(x) for x in edge.sizes])
         self._go_to(edge.target)
