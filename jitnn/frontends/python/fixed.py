@@ -181,11 +181,12 @@ def _noting_reads(earlier: Sequence[Array] = ()) -> Iterator[tuple[list[Tensor],
         answers.append(read_data(probe, as_sizes) if answer is None else answer)
         return answers[-1]
 
-    graph.read_data = noting
+    # A branch is such a question too, since one way through the code must be there to repeat.
+    graph.read_data, graph.branch, branch = noting, None, graph.branch
     try:
         yield probes, answers
     finally:
-        graph.read_data = read_data
+        graph.read_data, graph.branch = read_data, branch
 
 
 @contextmanager
