@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from numbers import Integral
@@ -12,7 +13,7 @@ import numpy as np
 
 from jitnn.decoding.settings import Settings, require_number, token_array
 from jitnn.ir.dtypes import Array
-from jitnn.ir.errors import UnsupportedError
+from jitnn.ir.errors import ModelError, UnsupportedError
 
 _LENGTHS = ("min_length", "min_new_tokens", "no_repeat_ngram_size")
 _FORCED = ("forced_bos_token_id", "forced_eos_token_id")
@@ -46,32 +47,56 @@ def with_rules(
     shortest, fewest_new, ngram = (generation.get(name) or 0 for name in _LENGTHS)
     shortest = prompt_length + fewest_new if fewest_new else shortest
     forced = {
-        length: token_array(name, generation[name])
+        length: (name, token_array(name, generation[name]))
         for name, length in zip(_FORCED, (1, prompt_length + count - 1), strict=True)
         if generation.get(name) is not None and length >= prompt_length
     }
-    words = [token_array("bad_words_ids", x).ravel() for x in generation.get("bad_words_ids") or ()]
-    words = [x for x in words if len(x) > 1 or not settings.stops.issuperset(x.tolist())]
+    listed = [
+        token_array("bad_words_ids", x).ravel() for x in generation.get("bad_words_ids") or ()
+    ]
+    words = {
+        f"bad_words_ids[{n}]": x
+        for n, x in enumerate(listed)
+        if len(x) > 1 or not settings.stops.issuperset(x.tolist())
+    }
     renormalises = generation.get("renormalize_logits") and settings.num_beams > 1
     if not (shortest > prompt_length or ngram or forced or words or renormalises):
         return settings
 
+    @functools.cache
+    def check_words(vocabulary: int) -> None:
+        for name, word in words.items():
+            _require_tokens(name, word, vocabulary)
+
     def hook(tokens: Array, logits: Array) -> Array:
-        length = tokens.shape[1]
+        length, vocabulary = tokens.shape[1], logits.shape[1]
+        check_words(vocabulary)
         if length in forced:
+            name, ids = forced[length]
+            _require_tokens(name, ids, vocabulary)
             logits[:] = -np.inf
-            logits[:, forced[length]] = 0
+            logits[:, ids] = 0
         else:
             _ban_repeats(tokens, logits, ngram)
-            for word in words:
+            for word in words.values():
                 if len(word) <= length:
                     logits[_ends_with(tokens, word[:-1]), word[-1]] = -np.inf
             if length < shortest:
-                logits[:, [x for x in settings.stops if 0 <= x < logits.shape[1]]] = -np.inf
+                logits[:, [x for x in settings.stops if 0 <= x < vocabulary]] = -np.inf
         logits = settings.hooked(tokens, logits)
         return _log_softmax(logits) if renormalises else logits
 
     return dataclasses.replace(settings, logits_hook=hook)
+
+
+def _require_tokens(name: str, ids: Array, vocabulary: int) -> None:
+    """As in transformers, only a forced first token may count back from the vocabulary's end."""
+    least = -vocabulary if name == _FORCED[0] else 0
+    for token in ids[(ids < least) | (ids >= vocabulary)].tolist():
+        raise ModelError(
+            f"the checkpoint's {name} must have token ids from 0 to {vocabulary - 1}, which is "
+            f"the model's vocabulary, not {token}: correct it in generation_config.json"
+        )
 
 
 def _log_softmax(logits: Array) -> Any:

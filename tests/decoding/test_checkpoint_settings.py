@@ -57,6 +57,42 @@ def test_the_callers_settings_come_after_the_checkpoints(tmp_path):
     assert set(seen) == {-np.inf}
 
 
+@pytest.mark.parametrize(
+    ("setting", "value", "place", "token"),
+    [
+        ("bad_words_ids", [[8], [5000, 7]], r"bad_words_ids\[1\]", 5000),
+        ("bad_words_ids", [[-1]], r"bad_words_ids\[0\]", -1),
+        ("forced_bos_token_id", 5000, "forced_bos_token_id", 5000),
+        ("forced_eos_token_id", [9, 5000], "forced_eos_token_id", 5000),
+        ("forced_eos_token_id", -1, "forced_eos_token_id", -1),
+    ],
+)
+def test_a_token_outside_the_vocabulary_is_refused(tmp_path, setting, value, place, token):
+    model = saved_with(tmp_path, T5, **{setting: value})
+    decoder, last = jitnn.Decoder(tmp_path, 24, device="cpu"), model.config.vocab_size - 1
+
+    with pytest.raises((ValueError, IndexError)):
+        reference(model, PROMPTS, COUNT, MASK)
+    for beams in (1, 3):
+        with pytest.raises(jitnn.ModelError, match=rf"{place} .* 0 to {last}, .* not {token}:"):
+            decoder.generate(PROMPTS, COUNT, attention_mask=MASK, num_beams=beams)
+
+
+@pytest.mark.parametrize(
+    ("name", "generation"),
+    [
+        (LLAMA, {"forced_bos_token_id": 5000, "suppress_tokens": [6000, 8]}),
+        (T5, {"forced_bos_token_id": -1}),
+    ],
+)
+def test_such_a_token_is_accepted_where_transformers_accepts_it(tmp_path, name, generation):
+    model = saved_with(tmp_path, name, **generation)
+
+    found = jitnn.Decoder(tmp_path, 24, device="cpu").generate(PROMPTS, COUNT, attention_mask=MASK)
+
+    assert found.tolist() == reference(model, PROMPTS, COUNT, MASK)
+
+
 def test_a_setting_that_a_decoder_lacks_is_refused(tmp_path):
     saved_with(tmp_path, T5, encoder_no_repeat_ngram_size=3)
     with pytest.raises(jitnn.UnsupportedError, match=r"encoder_no_repeat_ngram_size=3.*accelerate"):
