@@ -37,6 +37,7 @@ from jitnn.passes.settings import Settings
 from jitnn.passes.small_images import across_channels
 from jitnn.passes.splits import split_after
 from jitnn.passes.sums import summed
+from jitnn.passes.unpadding import without_padding
 from jitnn.passes.verifier import verify_graph, verify_launches
 from jitnn.passes.weight_quantization import BITS, quantize_weights
 from jitnn.passes.weights import fold_into_convolution, merge_projections
@@ -56,6 +57,7 @@ def _graph_passes(settings: Settings) -> list[Pass[Tensor]]:
     copies = [channels_last_input, fourth_channel if settings.is_gpu else across_channels]
     return [
         Pass("quantised_constants", keep_as_weights),
+        Pass("unpadding", without_padding),
         Pass("split_at", lambda x: split_after(x, settings.split_at), bool(settings.split_at)),
         Pass("weights", lambda x: quantize_weights(x, BITS[str(weights)], wide), bool(weights)),
         Pass("integer_matmul", lambda x: rewrite(x, [integer_product])),

@@ -22,17 +22,14 @@ from jitnn.ops.attend import Attention, score_input
 from jitnn.ops.builder import apply
 from jitnn.ops.elementwise import Pointwise
 from jitnn.ops.indexing import Sequential
-from jitnn.ops.packed_rows import TakeRows
+from jitnn.ops.packed_rows import Padded, TakeRows
 from jitnn.ops.products import Matmul
 from jitnn.ops.reductions import RowOp
 from jitnn.ops.views import Reshape
 from jitnn.passes.attention import recognise_attention
-from jitnn.passes.coded_weights import keep_as_weights
 from jitnn.passes.composites import recognise_composite
-from jitnn.passes.dumps import dump_graph
 from jitnn.passes.inlining import KernelBuilder, Memory
 from jitnn.passes.rewrite import attributed_to, rebuild, rewrite
-from jitnn.passes.verifier import verify_graph
 
 _HIDING_BIAS = -1e4
 """The weakest that models add to a score to hide its key."""
@@ -56,9 +53,13 @@ class _ReachesTokens(Exception):
     pass
 
 
-def without_padding(outputs: Sequence[Tensor], packing: Packing, cuts: bool) -> Sequence[Tensor]:
-    """Only if the caller `cuts` the padding off may an output differ there."""
-    keep_as_weights(outputs)
+def without_padding(marked: Sequence[Tensor]) -> Sequence[Tensor]:
+    """For outputs that are marked as `Padded`. The marks go, whether or not it succeeds."""
+    if (mark := next((x for x in marked if isinstance(x.op, Padded)), None)) is None:
+        return marked
+    assert isinstance(mark.op, Padded)
+    outputs = [x.inputs[0] if isinstance(x.op, Padded) else x for x in marked]
+    packing, cuts = Packing(*mark.inputs[1:]), mark.op.cuts
     whole = rewrite(rewrite(outputs, [recognise_composite]), [recognise_attention])
     analysis = _Analysis(packing.mask)
     try:
@@ -69,10 +70,7 @@ def without_padding(outputs: Sequence[Tensor], packing: Packing, cuts: bool) -> 
     wrong = [x for x in whole if x in analysis.tokens]
     if not all(cuts and analysis.token_axes(x) == 2 for x in wrong):
         return outputs
-    packed = rebuild(whole, _Packer(packing, analysis).rewritten)
-    verify_graph("unpadding", outputs, packed)
-    dump_graph("unpadding", packed)
-    return packed
+    return rebuild(whole, _Packer(packing, analysis).rewritten)
 
 
 def _axes(shape: Shape) -> Point:

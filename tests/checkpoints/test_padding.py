@@ -60,6 +60,18 @@ def test_a_checkpoint_s_batch_skips_its_padding(device, tmp_path, matmul_rows):
     assert TOKENS in matmul_rows and PADDED not in matmul_rows
 
 
+def test_unpadding_is_dumped_among_the_other_passes(tmp_path, monkeypatch):
+    tiny("RobertaModel").save_pretrained(tmp_path)
+    engine = jitnn.compile(tmp_path, device="cpu")
+    monkeypatch.setenv("JITNN_DUMP_DIR", str(tmp_path / "dumps"))
+
+    list(engine.map(EXAMPLES, TOGETHER))
+
+    dumps = {x.stem.split("-")[2]: x.read_text() for x in sorted((tmp_path / "dumps").iterdir())}
+    assert [*dumps][:3] == ["traced", "quantised_constants", "unpadding"]
+    assert "takerows(" in dumps["unpadding"] and "takerows(" not in dumps["traced"]
+
+
 def attended(x, mask):
     """Spelt as exporters do."""
     bias = (1 - mask[:, None].astype(np.float32)) * np.finfo(np.float32).min

@@ -81,9 +81,10 @@ class _Packed(Model):
             self.provenance = DerivedProvenance(model.provenance, f"packed, with {cuts=},")
 
     def trace(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        from jitnn.passes.unpadding import Packing, without_padding
+        from jitnn.ops.builder import apply
+        from jitnn.ops.packed_rows import Padded
 
         outputs = self._model.trace({n: x for n, x in inputs.items() if n not in _TABLES})
         mask, places, *grids = (inputs[name] for name in (self._mask, *_TABLES))
-        packing = Packing(mask, places, *(x.reshape(mask.shape) for x in grids))
-        return without_padding(outputs, packing, self._cuts)
+        grids = [x.reshape(mask.shape) for x in grids]
+        return [apply(Padded(self._cuts), x, mask, places, *grids) for x in outputs]
