@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rich.console import RenderableType
 
-from jitnn.ir.plan import Branch, Plan, PlannedKernel, ReadSizes, Role, Slot, Stage
+from jitnn.ir.plan import Branch, Join, Plan, PlannedKernel, ReadSizes, Role, Slot, Stage
 from jitnn.ir.sizes import SizeValues
 from jitnn.ir.target import GpuTarget, Target
 from jitnn.reports.base import Report, Table
@@ -195,6 +195,8 @@ _CARRIED = "carried"
 def _why_cut(stage: Stage) -> str:
     if isinstance(stage.exit, Branch):
         return "it is computed before a branch that depends on the data"
+    if isinstance(stage.exit, Join):
+        return "it is a result of one side of a branch"
     if isinstance(stage.exit, ReadSizes):
         return "it is computed before a size that depends on the data is known"
     return "it passes into a loop, or from one iteration to the next"

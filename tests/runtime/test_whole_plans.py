@@ -272,3 +272,13 @@ def test_a_saved_engine_has_the_kernels_of_both_sides(tmp_path, randn):
     loaded = jitnn.load(tmp_path / "chain.jitnn", trusted=True, device="cpu", cache=False)
     agrees(loaded, model, *later)
     assert loaded.stats.kernels_compiled == 0
+
+
+def test_under_a_memory_limit_only_the_taken_side_has_weights_on_the_gpu(gpu_device, randn):
+    weights = {"a": randn(300, 300), "b": randn(300, 300)}
+    model = chain(1, "r = MatMul(X, a)", "r = MatMul(X, b)", size=300, **weights)
+    engine = jitnn.compile(model, device=gpu_device, memory_limit=1 << 24)
+
+    agrees(engine, model, {"x0": randn(300), "flags": np.array([True])})
+    assert weights["a"].nbytes <= engine.stats.bytes_to_device < 2 * weights["a"].nbytes
+    agrees(engine, model, {"x0": randn(300), "flags": np.array([False])})

@@ -19,6 +19,7 @@ from jitnn.ir.target import gpu_target
 from jitnn.reports import demo
 from jitnn.runtime.weights import WeightStore
 from jitnn.saved import loading
+from tests.onnx.models import parsed
 from tests.tools.models import assert_close, by_onnxruntime, mlp, model_of, positives
 
 ROOT = Path(__file__).parents[2]
@@ -264,6 +265,21 @@ def test_build_follows_sizes_that_depend_on_data(cli, folder):
     cuda_machine = (190).to_bytes(2, "little")
     assert {path.read_bytes()[18:20] for path in Path("dump").glob("*.cubin")} == {cuda_machine}
     assert jitnn.load("engine")(np.arange(-6, 3, dtype=np.float32)).tolist() == [1, 2]
+
+
+def test_build_has_both_sides_of_a_branch(cli, folder):
+    text = """g (float[4] x, bool p) => (float[4] y) {
+        y = If(p) <then_branch = a () => (float[4] t) { t = Sin(x) },
+                   else_branch = b () => (float[4] f) { f = Exp(x) }>
+    }"""
+    onnx.save(parsed(text), "model.onnx")
+    outcome = cli("build", "model.onnx", "--target", "sm_80", "-o", "engine", "--dump", "dump")
+
+    assert outcome.status == 0
+    assert {"k_sin", "k_exp"} <= {path.stem[4:] for path in Path("dump").glob("*.cu")}
+    with zipfile.ZipFile("engine") as archive:
+        saved = {archive.read(name) for name in archive.namelist() if name.startswith("kernels/")}
+    assert saved == {path.read_bytes() for path in Path("dump").glob("*.cubin")}
 
 
 def test_demo_matches_numpy(cli, device):
