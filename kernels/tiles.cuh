@@ -171,14 +171,19 @@ struct Sums {
     if constexpr (IN_SOFTWARE) {
       mma_in_software<MATH == Math::BF16>(values, a, b);
     } else if constexpr (SPLIT) {
-      // The leading part is what the hardware reads. Unlike a rounded one, it cannot overflow.
-      auto rest = [](float x) {
-        return __float_as_uint(x - __uint_as_float(__float_as_uint(x) & 0xffffe000));
+      // The leading part is rounded, or the product that is left out would shrink every result.
+      // The largest floats are truncated instead, so that they stay finite.
+      auto leading = [](float x) {
+        const u32 bits = __float_as_uint(x), up = bits + 0x1000, most = bits | 0x7f7fffff;
+        return (up < most ? up : most) & 0xffffe000;
       };
+      auto rest = [=](float x) { return __float_as_uint(x - __uint_as_float(leading(x))); };
+      u32 lead_a[M][4], lead_b[N][2];
+      map_words(lead_a, a, leading), map_words(lead_b, b, leading);
       map_words(other_a, a, rest), map_words(other_b, b, rest);
-      mma<Mma::TF32>(trailing, other_a, b);
-      mma<Mma::TF32>(recent, a, b);
-      mma<Mma::TF32>(trailing, a, other_b);
+      mma<Mma::TF32>(trailing, other_a, lead_b);
+      mma<Mma::TF32>(recent, lead_a, lead_b);
+      mma<Mma::TF32>(trailing, lead_a, other_b);
     } else if constexpr (MATH == Math::TF32) {
       auto rounded = [](float x) { return to_tf32(x); };
       map_words(other_a, a, rounded), map_words(other_b, b, rounded);
