@@ -82,9 +82,10 @@ INLINE i64 checked_position(i64 position, i64 extent, i64& fault, bool counts = 
   return is_inside ? from_start : 0;
 }
 
-// What a thread has noted, if anything, goes to the fault word as it ends.
+// What a thread has noted, if anything, goes to the fault word as it ends. The word may be in the
+// host's memory, where a store is much quicker than an atomic exchange.
 INLINE void report(i64* word, i64 noted) {
-  if (noted) atomicExch(reinterpret_cast<u64*>(word), u64(noted));
+  if (noted) asm volatile("st.relaxed.sys.global.b64 [%0], %1;" :: "l"(word), "l"(noted));
 }
 
 // ---- Vectors

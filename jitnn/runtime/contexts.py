@@ -281,14 +281,19 @@ class CopyingContext(ExecutionContext):
 
 
 class BorrowingContext(ExecutionContext):
-    """Arrays that are on the GPU already stay there. Once attached, a call is one graph launch."""
+    """Arrays that are on the GPU already stay there. Once attached, a call is one graph launch.
+
+    Kernels report faults straight to pinned memory, which spares every call a download.
+    """
 
     _fresh = False
-    """Whether the device has the current argument blocks, and no fault from an earlier call."""
+    """Whether the device has the current argument blocks."""
 
     def _finish_args(self) -> None:
         """The tensor maps of the caller's arrays are left for `attach`."""
         placement = self.placement
+        for word in placement.fault_words:
+            self._words[word] += self._host_base - self._base
         theirs = {word for word, _ in (*placement.input_words, *placement.output_words)}
         self._their_maps = [site for site in placement.map_sites if site.word in theirs]
         self._encoded: Recent[tuple[int, int], bytes] = Recent(_MAX_TENSOR_MAPS)
@@ -333,15 +338,12 @@ class BorrowingContext(ExecutionContext):
     def enqueue(self) -> None:
         if self._graph is not None:
             if not self._fresh:
-                self._upload(0, self.placement.faults_end)
+                self._upload(0, self.placement.faults_start)
                 self._fresh = True
             self.stream.replay(self._graph)
 
     def wait(self) -> None:
-        if self._fresh:
-            self._download(self.placement.faults_start, self.placement.faults_end)
         self.stream.synchronize()
-        self._fresh &= not any(self._faults)
         self._check_faults()
 
 

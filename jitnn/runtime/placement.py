@@ -117,6 +117,7 @@ class Placement:
         in_arena: list[int] = []
         size_words: dict[Size, list[int]] = {}
         self.map_sites: list[MapSite] = []
+        self.fault_words: list[int] = []
         self.input_words: list[tuple[int, int]] = []
         self.output_words: list[tuple[int, int]] = []
         """(word, position) for each address that a call fills in."""
@@ -127,6 +128,8 @@ class Placement:
 
         def add_slot(launch: int, slot: Slot) -> None:
             offset = self.arena_offset(launch, slot)
+            if slot.role is Role.FAULT:
+                self.fault_words.append(len(words))
             if offset is not None:
                 add_offset(offset)
             elif slot.role is Role.WEIGHT:

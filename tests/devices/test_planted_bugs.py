@@ -161,8 +161,8 @@ def test_a_counter_that_starts_as_fresh_memory_is_caught():
         broken.run(device_for("sm_80"))
 
 
-def test_a_host_pointer_is_a_fault():
-    broken = replace(REVERSE_AND_SUM, inputs=[lambda space: space.allocate_host(X.nbytes), 4])
+def test_an_unpinned_host_pointer_is_a_fault():
+    broken = replace(REVERSE_AND_SUM, inputs=[lambda _: X.ctypes.data, 4])
 
     with pytest.raises(DeviceError, match="host memory"):
         broken.run(device_for("sm_80"))

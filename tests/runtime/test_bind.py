@@ -91,7 +91,7 @@ def test_device_arrays_never_cross_to_the_host(monkeypatch):
     call()
     call.wait()
     assert_close(out.peek, expected(ids(30, 1)))
-    assert engine.stats.bytes_to_device == uploaded and engine.stats.bytes_to_host < 100
+    assert engine.stats.bytes_to_device == uploaded and engine.stats.bytes_to_host == 0
     given.data.ptr = out.data.ptr + 256
     with pytest.raises(jitnn.InputError, match="must not overlap"):
         engine.bind([given], [out])

@@ -161,7 +161,7 @@ class EmulatorDevice(Device):
     def _run(self, launch: Launch, parameters: bytes, serial: int, oldest_running: int) -> None:
         kernel: _Kernel = launch.function
         try:
-            accessible = self._memory.accessible(launch.args)
+            accessible = self._memory.accessible(launch.args, self._host_memory)
         except DeviceError as error:
             raise DeviceError(f"kernel {kernel.name} has a bad argument block: {error}") from None
         native = self._native(launch, parameters, accessible.regions)

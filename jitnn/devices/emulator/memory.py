@@ -1,4 +1,4 @@
-"""The emulator's address spaces. The host's and the device's are separate, as they are on a GPU."""
+"""The emulator's address spaces. Kernels reach the device's memory, and the host's if pinned."""
 
 from __future__ import annotations
 
@@ -85,24 +85,33 @@ class AddressSpace:
         allocation = self.find(address, size)
         return allocation.data[address - allocation.start :][:size]
 
-    def accessible(self, args: int) -> Snapshot:
+    def accessible(self, args: int, pinned: AddressSpace) -> Snapshot:
         """The memory that the kernel with this argument block may use."""
+        if (confinement := self.find(args, 1).confinements.get(args)) is not None:
+            return self._confined(*confinement, pinned)
+        own, mapped = self._whole(), pinned._whole()
+        regions = np.concatenate([own.regions, mapped.regions])
+        return Snapshot(own.allocations + mapped.allocations, regions[regions[:, 0].argsort()])
+
+    def _whole(self) -> Snapshot:
         with self._lock:
-            confinement = self.find(args, 1).confinements.get(args)
-            if confinement is not None:
-                return self._confined(*confinement)
             if self._snapshot is None:
                 allocations = list(self._allocations)
                 rows = [(each.start, each.end, True, each.stamps_base) for each in allocations]
                 self._snapshot = Snapshot(allocations, _regions(rows))
             return self._snapshot
 
-    def _confined(self, reads: list[Span], writes: list[Span]) -> Snapshot:
+    def _holds(self, address: int) -> bool:
+        with self._lock:
+            index = self._index_after(address)
+            return index > 0 and address < self._allocations[index - 1].end
+
+    def _confined(self, reads: list[Span], writes: list[Span], pinned: AddressSpace) -> Snapshot:
         allocations: list[Allocation] = []
         rows: list[tuple[int, int, bool, int]] = []
         spans = [(span, False) for span in reads] + [(span, True) for span in writes]
         for (start, size), writable in sorted(each for each in spans if each[0][1]):
-            allocations.append(self.find(start, size))
+            allocations.append((pinned if pinned._holds(start) else self).find(start, size))
             end = start + size
             if rows and start < rows[-1][1]:  # Overlapping views of one buffer.
                 start, last_end, last_writable, _ = rows.pop()
@@ -115,4 +124,4 @@ class AddressSpace:
 
 
 def _regions(rows: Iterable[tuple[int, int, bool, int]]) -> NDArray[np.uint64]:
-    return np.array(list(rows), np.int64).astype(np.uint64)
+    return np.array(list(rows), np.int64).astype(np.uint64).reshape(-1, 4)
