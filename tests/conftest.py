@@ -53,6 +53,15 @@ def gpu_device(request):
     return request.param
 
 
+@pytest.fixture(params=["native", "composed"])
+def either_form(request, monkeypatch):
+    """Also runs on the CPU the form of sorting and suppression that GPUs get."""
+    if request.param == "composed":
+        from jitnn.codegen.cpu import CpuGenerator
+
+        monkeypatch.setattr(CpuGenerator, "optional_kernels", frozenset())
+
+
 @pytest.fixture
 def randn():
     rng = np.random.default_rng(0)

@@ -132,6 +132,7 @@ class WholeTracer:
 
         graph = Graph(_refuse)
         graph.repeat = repeat if self.builder.keeps_loops else None
+        graph.optional_kernels = self.builder.generator.optional_kernels
         with graph.active():
             outputs = apply_model(self.model, call, {})
             if loops:

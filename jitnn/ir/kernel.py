@@ -149,6 +149,42 @@ class SerialKernel(Kernel):
         return [self.lanes, self.steps]
 
 
+POSITION = Hole("position", I32)
+LONGEST_SORT, MOST_BOXES = 1 << 13, 1 << 18
+"""The longest rows of a `SortKernel` and of a `SuppressionKernel`."""
+
+
+@dataclass(eq=False)
+class SortKernel(Kernel):
+    """Orders each row's places by an int32 `key`, least first. Ties keep their order.
+
+    `key` depends on (row, place). The stores depend on (row, rank), and in them `POSITION` is the
+    place that has that rank. There may be fewer ranks than places.
+    """
+
+    row: Var
+    place: Var
+    rank: Var
+    key: Scalar
+    stores: tuple[Store, ...]
+
+
+@dataclass(eq=False)
+class SuppressionKernel(SortKernel):
+    """Gives a rank only to a `candidate` that clashes with none that has an earlier one.
+
+    `POSITION` is -1 for the ranks that are left over.
+    """
+
+    candidate: Scalar
+    features: tuple[Scalar, ...]
+    """Float32s of (row, place), such as a box's sides."""
+    kept_features: tuple[Hole, ...]
+    """The same, of a place that has a rank."""
+    clashes: Scalar
+    """A formula of both kinds of features."""
+
+
 class WeightLayout(NamedTuple):
     """A constant right operand is stored as [batch][column // panel][depth][column % panel].
 
@@ -376,6 +412,9 @@ class Generator(ABC):
 
     The passes ask it which launches it can join, and by default it joins none.
     """
+
+    optional_kernels: frozenset[type[Kernel]] = frozenset()
+    """The kinds that it generates although they need not be, as ops can do without them."""
 
     @abstractmethod
     def weight_layout(self, dtype: DType, columns: int, depth: int) -> WeightLayout: ...

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -214,6 +214,10 @@ class _Printer:
             case k.SerialKernel():
                 with self._loops(kernel.lanes), self._loops(kernel.steps, "in order"):
                     self._store(kernel.stores, at_once=True)
+            case k.SuppressionKernel():
+                self._suppression(kernel)
+            case k.SortKernel():
+                self._sort(kernel)
             case k.MatmulKernel():
                 with self._loops([kernel.batch, kernel.row]):
                     self._columns(kernel)
@@ -225,6 +229,47 @@ class _Printer:
             case _:
                 assert isinstance(kernel, k.AttentionKernel)
                 self._attention(kernel)
+
+    def _keys(self, kernel: k.SortKernel, condition: sc.Scalar | None = None) -> str:
+        """Fills a dictionary by place, and gives the expression for its places in order."""
+        keys = self._names.fresh("keys")
+        self._line(f"{keys} = {{}}")
+        with self._loops([kernel.place]):
+            key, *tests = self._texts([kernel.key, *([] if condition is None else [condition])])
+            for test in tests:
+                self._line(f"if {test.code}:")
+            self._line(f"{_INDENT * len(tests)}{keys}[{_point(kernel.place)[0]}] = {key.code}")
+        return f"sorted({keys}, key={keys}.get)"
+
+    def _sort(self, kernel: k.SortKernel) -> None:
+        order = self._names.fresh("order")
+        with self._loops([kernel.row]):
+            self._line(f"{order} = {self._keys(kernel)}")
+            with self._loops([kernel.rank]):
+                self._known[k.POSITION] = _Text(f"{order}[{_point(kernel.rank)[0]}]")
+                self._store(kernel.stores)
+
+    def _suppression(self, kernel: k.SuppressionKernel) -> None:
+        kept, place = self._names.fresh("kept"), kernel.place.name
+        others = {x: _Text(self._names.fresh(x.name)) for x in kernel.kept_features}
+        with self._loops([kernel.row]):
+            order = self._keys(kernel, kernel.candidate)
+            self._line(f"{kept} = {{}}")
+            with self._block(f"for {place} in {order}:", kernel.place):
+                own = self._texts(kernel.features)
+                own = [self._name(*pair) for pair in zip(kernel.features, own, strict=True)]
+                names = ", ".join(x.code for x in others.values())
+                with self._block(f"for {names} in {kept}.values():"):
+                    self._known.update(others.items())
+                    with self._block(f"if {self._texts([kernel.clashes])[0].code}:"):
+                        self._line("break")
+                with self._block("else:"):
+                    self._line(f"{kept}[{place}] = {', '.join(x.code for x in own)}")
+            with self._loops([kernel.rank]):
+                rank = _point(kernel.rank)[0]
+                chosen = f"[*{kept}][{rank}] if {rank} < len({kept}) else -1"
+                self._known[k.POSITION] = _Text(chosen)
+                self._store(kernel.stores)
 
     def _columns(self, kernel: k.MatmulKernel, passed: tuple[str, sc.Scalar] | None = None) -> None:
         """One row of a matmul. A layer of a chain also passes a value on, in an array."""
@@ -284,14 +329,19 @@ class _Printer:
         over = _applied("range" if len(loops) == 1 else "grid", *extents).code
         return f"for {', '.join(var.name for var in loops)} in {over}"
 
+    def _loops(self, loops: Sequence[Var], comment: str = "") -> AbstractContextManager[None]:
+        shown = [var for var in loops if var.extent != 1]
+        head = f"{self._head(shown)}:" + f"  # {comment}" * bool(comment) if shown else ""
+        return self._block(head, *loops)
+
     @contextmanager
-    def _loops(self, loops: Sequence[Var], comment: str = "") -> Iterator[None]:
+    def _block(self, head: str, *loops: Var) -> Iterator[None]:
         """What becomes known inside is forgotten afterwards."""
         outside = self._known, self._bound, self._depth
-        if shown := [var for var in loops if var.extent != 1]:
-            self._line(f"{self._head(shown)}:" + f"  # {comment}" * bool(comment))
+        if head:
+            self._line(head)
         self._known = {x: text for x, text in self._known.items() if x.free.isdisjoint(loops)}
-        self._bound, self._depth = self._bound.union(loops), self._depth + bool(shown)
+        self._bound, self._depth = self._bound.union(loops), self._depth + bool(head)
         yield
         self._known, self._bound, self._depth = outside
 

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
 
+from jitnn.ir import scalar as sc
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, I16, I32, I64, U8, value_range
-from jitnn.ir.index import Size
+from jitnn.ir.graph import Operand, TensorType, Value
+from jitnn.ir.index import Size, Var
+from jitnn.ir.kernel import MOST_BOXES, POSITION, Kernel, SuppressionKernel
 from jitnn.ops import elementwise as ew
 from jitnn.ops import loops
-from jitnn.ops.builder import holding, known
+from jitnn.ops.builder import apply, holding, known, known_sizes
 from jitnn.ops.compaction import flatnonzero, owners
 from jitnn.ops.creation import arange, full, ones, zeros
 from jitnn.ops.indexing import cumsum, put_along_axis, take
+from jitnn.ops.native import Native, StoreAt
 from jitnn.ops.sorting import integer_keys, key_at_place
 from jitnn.ops.tensor import Tensor
+
+T = TypeVar("T", Tensor, sc.Scalar)
 
 _BLOCK = 32
 _LEADERS = 2
@@ -26,22 +34,67 @@ _GONE = value_range(I64)[0] + _LOW_HALF
 """Less than any box's key, and yet with a valid slot."""
 
 
-def _overlaps(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+def _overlaps(a: Sequence[T], b: Sequence[T], where: Callable[..., T]) -> T:
     """Intersection over union, or NaN if both are empty. A box is four sides and its area."""
     # These cost less than a minimum or a maximum that keeps NaN, which the areas do in any case.
-    starts = [ew.where(a[i] > b[i], a[i], b[i]) for i in (0, 1)]
-    ends = [ew.where(a[i] < b[i], a[i], b[i]) for i in (2, 3)]
-    height, width = (ew.relu(end - start) for start, end in zip(starts, ends, strict=True))
+    starts = [where(a[i] > b[i], a[i], b[i]) for i in (0, 1)]
+    ends = [where(a[i] < b[i], a[i], b[i]) for i in (2, 3)]
+    spans = [end - start for start, end in zip(starts, ends, strict=True)]
+    height, width = (where(span < 0, 0, span) for span in spans)
     shared = height * width
     return shared / (a[4] + b[4] - shared)
+
+
+def _with_area(sides: Sequence[T]) -> list[T]:
+    top, left, bottom, right = sides
+    return [top, left, bottom, right, (bottom - top) * (right - left)]
+
+
+@dataclass(frozen=True)
+class Suppress(Native):
+    """For each class of each image, its first `most` survivors and then -1s.
+
+    Inputs: keys that are least for the best boxes, and the other operands of `suppress`.
+    """
+
+    kind: ClassVar[type[Kernel]] = SuppressionKernel
+
+    most: Size
+
+    def result(self, inputs: Sequence[Value]) -> TensorType:
+        images, classes, _ = inputs[0].shape
+        return TensorType(I32, (images * classes, self.most))
+
+    def kernel(self, inputs: Sequence[Operand], store: StoreAt) -> Kernel:
+        keys, candidates, corners, threshold = inputs
+        images, classes, count = keys.shape
+        row, box, rank = map(Var, ("row", "box", "rank"), (images * classes, count, self.most))
+        point = row // classes, row % classes, box
+        own = _with_area([corners.at((point[0], box, n)) for n in range(4)])
+        kept = tuple(sc.Hole(f"kept{n}", F32) for n in range(len(own)))
+        clashes = _overlaps(list[sc.Scalar](kept), own, sc.select) > threshold.at(())
+        sort = row, box, rank, keys.at(point), (store((row, rank), POSITION),)
+        return SuppressionKernel(*sort, candidates.at(point), tuple(own), kept, clashes)
+
+
+def _in_one_kernel(
+    scores: Tensor, candidates: Tensor, corners: Tensor, threshold: Tensor, most: Tensor
+) -> Tensor:
+    count = scores.shape[-1]
+    limit = sizes.minimum(known_sizes(ew.clip(most.astype(I64), 0, MOST_BOXES))[0], count)
+    if sizes.equal(limit, 0):
+        return zeros(0, I64)
+    kept = apply(Suppress(limit), ~integer_keys(scores), candidates, corners, threshold)
+    with holding(lambda: [kept]):
+        rows, ranks = owners((kept >= 0).astype(I32).sum(-1).astype(I64))
+    return rows * count + take(kept.reshape(kept.size), rows * limit + ranks).astype(I64)
 
 
 def _sides(corners: Tensor, rows: Tensor, places: Tensor, classes: Size) -> list[Tensor]:
     """Of the boxes at these positions in the scores, which lie in these rows."""
     images, count, _ = corners.shape
     boxes = (rows // classes - rows) * count + places
-    sides = [take(corners[..., n].reshape(images * count), boxes) for n in range(4)]
-    return [*sides, (sides[2] - sides[0]) * (sides[3] - sides[1])]
+    return _with_area([take(corners[..., n].reshape(images * count), boxes) for n in range(4)])
 
 
 def _best_first(firsts: Tensor, scores: Tensor) -> Tensor:
@@ -78,7 +131,7 @@ def _by_all_pairs(
     ranks = _best_first(firsts, take(scores.reshape(scores.size), places))
     places = put_along_axis(places, ranks, places, 0)
     sides = _sides(corners, rows, places, classes)
-    overlap = _overlaps([side[:, None] for side in sides], sides) > threshold
+    overlap = _overlaps([side[:, None] for side in sides], sides, ew.where) > threshold
     is_rival = (firsts <= numbers[:, None]) & (numbers[:, None] < numbers)
     held = [rows, places, firsts]
     with holding(lambda: held):
@@ -111,7 +164,8 @@ def _take_in_turn(
         best = put_along_axis(full(classes, _GONE, I64), rows, block_best, 0, "max")
         winners = take(best, rows)[:, None]
         own = [take(side.reshape(side.size), _slots(winners)) for side in sides]
-        keys = ew.where((keys == winners) | (_overlaps(own, sides) > threshold), _GONE, keys)
+        is_dropped = (keys == winners) | (_overlaps(own, sides, ew.where) > threshold)
+        keys = ew.where(is_dropped, _GONE, keys)
         block_best = keys.max(-1)
         goes_on = (block_best.max() != _GONE) & (trip + 1 < most)
         return loops.Trip(goes_on, [keys, block_best], [best])
@@ -166,7 +220,10 @@ def suppress(
     [images, boxes, 4], with the lower coordinates first. A box goes if its intersection over union
     with a better survivor of its class exceeds the threshold. A class keeps at most `most`.
     """
-    scores, counts = scores.astype(F32), _counts(candidates)
+    scores, is_float32 = scores.astype(F32), corners.dtype == threshold.dtype == F32
+    if Suppress.is_available() and is_float32 and sizes.at_most(scores.shape[-1], MOST_BOXES):
+        return _in_one_kernel(scores, candidates, corners, threshold, most)
+    counts = _counts(candidates)
     with holding(lambda: [counts]):
         if known(counts.max() // (_LEADERS + 1) > most):
             coarse = ew.where(candidates, ~integer_keys(scores) >> 16, value_range(I16)[1])

@@ -31,6 +31,7 @@ from jitnn.ops.tensor import DynamicTensor, Tensor, TensorLike
 from jitnn.ops.variables import variable_name
 
 if TYPE_CHECKING:
+    from jitnn.ir.kernel import Kernel
     from jitnn.ops.loops import Loop, Results
 
 P = ParamSpec("P")
@@ -81,6 +82,8 @@ class Graph:
         self.read_data = read_data
         self.repeat: Callable[[Loop], Results] | None = None
         """Runs a `Loop` outside the graph, and gives its results. Without it, loops unroll."""
+        self.optional_kernels: frozenset[type[Kernel]] = frozenset()
+        """Those of the code generator that the graph is traced for."""
         self.recorder: Recorder | None = None
         """Set while the model is traced to be stored, and not for a plan."""
         self.origins: tuple[Origin, ...] | None = None

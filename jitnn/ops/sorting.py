@@ -11,13 +11,15 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F64, FLOATS, I32, I64, U32, U64, compute_type, value_range
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import Operand, Point, Shape, TensorType, Value
-from jitnn.ir.index import Index, Size, ceil_div, product
+from jitnn.ir.index import Index, Size, Var, ceil_div, product
+from jitnn.ir.kernel import LONGEST_SORT, POSITION, Kernel, SortKernel
 from jitnn.ops import elementwise as ew
 from jitnn.ops import reductions, views
 from jitnn.ops.builder import apply, as_tensor, op
 from jitnn.ops.compaction import flatnonzero
 from jitnn.ops.creation import arange, zeros
 from jitnn.ops.indexing import Sequential, cumsum, put_along_axis, take, take_along_axis
+from jitnn.ops.native import Native, StoreAt
 from jitnn.ops.rules import as_size, axis_of
 from jitnn.ops.tensor import Tensor, TensorLike
 
@@ -95,6 +97,23 @@ class MergePath(Sequential):
         return point, sc.select(fits, trial, taken)
 
 
+@dataclass(frozen=True)
+class SortRows(Native):
+    """The positions of the `count` least int32 keys of each row of a matrix, in order."""
+
+    kind: ClassVar[type[Kernel]] = SortKernel
+
+    count: Size
+
+    def result(self, inputs: Sequence[Value]) -> TensorType:
+        return TensorType(I32, (inputs[0].shape[0], self.count))
+
+    def kernel(self, inputs: Sequence[Operand], store: StoreAt) -> Kernel:
+        (keys,) = inputs
+        row, place, rank = map(Var, ("row", "place", "rank"), (*keys.shape, self.count))
+        return SortKernel(row, place, rank, keys.at((row, place)), (store((row, rank), POSITION),))
+
+
 def merge_order(keys: Tensor, length: int, chunk: int = _SMALL_CHUNK) -> Tensor:
     """For rows that hold two sorted halves: where the first `length` of their merge lie."""
     *batch, width = keys.shape
@@ -126,6 +145,16 @@ def _ranked_order(keys: Tensor) -> Tensor:
     wins_ties = (places[:, None] < places).astype(I32)
     ranks = ew.where(others == own, wins_ties, (others < own).astype(I32)).sum(-2)
     return ew.where(ranks[..., None] == places, places[:, None], 0).sum(-2)
+
+
+def _native_order(keys: Tensor, count: Size) -> Tensor:
+    """Int64 keys are sorted by their lower halves, and then by their upper ones."""
+    *batch, length = keys.shape
+    if keys.dtype == I32:
+        return apply(SortRows(count), keys.reshape(product(batch), length)).reshape(*batch, count)
+    order = _native_order(keys.astype(I32) ^ value_range(I32)[0], length)
+    upper = (take_along_axis(keys, order, -1) >> 32).astype(I32)
+    return take_along_axis(order, _native_order(upper, count), -1)
 
 
 def _picked_in_turn(keys: Tensor, count: int) -> Tensor:
@@ -183,17 +212,16 @@ def _least_in_place(keys: Tensor, count: int) -> Tensor:
 
 def _by_merging(keys: Tensor, count: Size) -> Tensor:
     rows, length = keys.shape
-    runs = 2
-    while sizes.less(runs * RANKED_RUN, length):
+    runs, longest = 2, LONGEST_SORT if SortRows.is_available() else RANKED_RUN
+    while sizes.less(runs * longest, length):
         runs *= 2
-    run = next(
-        n for n in range(RANKED_RUN // 2, RANKED_RUN + 1, 8) if sizes.at_most(length, runs * n)
-    )
-    chunk = _SMALL_CHUNK if sizes.at_most(keys.size, _FEW_KEYS) else run
+    choices = range(longest // 2, longest + 1, longest // 8)
+    run = next(n for n in choices if sizes.at_most(length, runs * n))
+    chunk = _SMALL_CHUNK if sizes.at_most(keys.size, _FEW_KEYS) else run * RANKED_RUN // longest
     keys = views.pad(keys, [(0, 0), (0, runs * run - length)], value_range(keys.dtype)[1])
     keys = keys.reshape(rows, runs, run)
-    picks, order = _ranked_order(keys), arange(runs * run, dtype=I32).reshape(runs, run)
-    order = views.broadcast_to(order, keys.shape)
+    picks = _native_order(keys, run) if SortRows.is_available() else _ranked_order(keys)
+    order = views.broadcast_to(arange(runs * run, dtype=I32).reshape(runs, run), keys.shape)
     while True:
         keys, order = (take_along_axis(x, picks, -1) for x in (keys, order))
         if runs == 1:
@@ -207,18 +235,23 @@ def _by_merging(keys: Tensor, count: Size) -> Tensor:
 def _first_in_order(keys: Tensor, count: Size) -> Tensor:
     """The positions of the `count` least keys of each row of a matrix. Ties keep their order."""
     length = keys.shape[-1]
+
+    def fits_one_kernel() -> bool:
+        return SortRows.is_available() and sizes.at_most(length, LONGEST_SORT)
+
     if isinstance(count, int) and count > 0:
         for width in _CHUNK_WIDTHS if 1 < count <= _MAX_CHUNKS else ():
             if sizes.less(max(_SHRINKING * count * width, _SHORT_ROW), length):
                 return _from_best_chunks(keys, count, width)
         if count <= MAX_PICKS and keys.dtype == I32:
             return _picked_in_turn(keys, count)
-        if sizes.less(max(_SHRINKING * count, 2 * RANKED_RUN), length):
+        if sizes.less(max(_SHRINKING * count, 2 * RANKED_RUN), length) and not fits_one_kernel():
             chosen = _least_in_place(keys, count)
             order = _first_in_order(take_along_axis(keys, chosen, -1), count)
             return take_along_axis(chosen, order, -1).astype(I64)
-    few = sizes.at_most(length, RANKED_RUN)
-    return (_ranked_order(keys)[:, :count] if few else _by_merging(keys, count)).astype(I64)
+    if sizes.at_most(length, RANKED_RUN):
+        return _ranked_order(keys)[:, :count].astype(I64)
+    return (_native_order if fits_one_kernel() else _by_merging)(keys, count).astype(I64)
 
 
 @op

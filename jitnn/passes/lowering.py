@@ -35,6 +35,7 @@ from jitnn.ops.barriers import Barrier
 from jitnn.ops.builder import contents
 from jitnn.ops.elementwise import Cast
 from jitnn.ops.indexing import Sequential
+from jitnn.ops.native import Native
 from jitnn.ops.products import Contraction, Matmul
 from jitnn.ops.state import Append
 from jitnn.ops.statistics import ChunkSums
@@ -306,6 +307,11 @@ class Lowering:
             launches.append(self._step(group, copier, copy))
 
         builder = KernelBuilder(self.memory)
+        if isinstance(op, Native):
+            own = op.kernel(
+                builder.operands(value), lambda at, x: builder.store(slot, offset(at), x)
+            )
+            return [self._step(group, builder, own)]
         shape, independent = op.domain(value.inputs)
         point = broadcast_point([Var(f"i{axis}", size) for axis, size in enumerate(shape)], shape)
         state = Reader(builder, value, value, ())

@@ -18,6 +18,7 @@ from jitnn.ops.barriers import Barrier
 from jitnn.ops.builder import uniform_value
 from jitnn.ops.elementwise import Bitcast, Cast, Pointwise
 from jitnn.ops.indexing import Cumulative, Scatter, Take
+from jitnn.ops.native import Native
 from jitnn.ops.packed_rows import TakeRows
 from jitnn.ops.products import Contraction, Matmul
 from jitnn.ops.reductions import Normalize, RowOp
@@ -126,7 +127,7 @@ def _direct_demand(reader: Tensor, position: int) -> Demand:
         return Demand(1, value.size != reader.size)
     if isinstance(op, Concat) and isinstance(value.op, Copy):
         return Demand(1, repeated=True)  # A block of a long concatenation.
-    return Demand(1, not isinstance(op, RowOp | Concat | Pad | Scatter | Cumulative))
+    return Demand(1, not isinstance(op, RowOp | Concat | Pad | Scatter | Cumulative | Native))
 
 
 def demands(

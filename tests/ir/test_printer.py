@@ -13,7 +13,8 @@ from jitnn.ir.functions import FUNCTIONS
 from jitnn.ir.plan import Role
 from jitnn.ir.printer import pseudocode
 from jitnn.ir.terms import walk
-from jitnn.ops.builder import contents
+from jitnn.ops.boxes import Suppress
+from jitnn.ops.builder import apply, contents
 from jitnn.runtime.scheduler import Scheduler
 from tests.support import conv, layer_norm, softmax, windows
 from tests.tolerances import assert_close
@@ -93,6 +94,18 @@ def folded_norm(x, norm=ops.layer_norm):
     return norm(y) @ SQUARE + BIAS
 
 
+def suppressed(x):
+    """Each box is one of a few unit squares, which do not overlap."""
+    corners = ops.floor(x)[None, :, None] + np.float32([0, 0, 1, 1])
+    keys = ops.arange(30, dtype=np.int32).reshape(1, 1, 30)
+    return apply(Suppress(9), keys, x.reshape(1, 1, 30) < 1, corners, ops.constant(0.5, "f4"))
+
+
+def first_of_each_box(x):
+    squares, firsts = np.unique(np.floor(x), return_index=True)
+    return np.append(np.sort(firsts[squares < 1]), [-1] * 9)[:9]
+
+
 GPU, HALF = {"device": "emulator"}, {"device": "emulator", "precision": "float16"}
 CASES = {
     "map": (k.MapKernel, (7, 5), {"shapes": {"x": ("rows", 5)}}, stencil, stencil),
@@ -108,6 +121,12 @@ CASES = {
         lambda x: softmax(layer_norm(TABLE[(x * 3).astype(np.int64)])),
     ),
     "scan": (k.SerialKernel, (6, 3), {}, lambda x: ops.cumsum(x, 0), lambda x: x.cumsum(0)),
+    "sort": (
+        *(k.SortKernel, (3, 70), {}),
+        lambda x: ops.top_k(x, 20)[1],
+        lambda x: np.argsort(-x)[:, :20],
+    ),
+    "suppression": (k.SuppressionKernel, (30,), {}, suppressed, first_of_each_box),
     "convolution": (
         *(k.MatmulKernel, (1, 8, 5, 4), {}),
         lambda x: ops.conv(x, FILTERS, padding=1, strides=2),

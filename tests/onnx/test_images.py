@@ -149,6 +149,7 @@ def test_suppression_with_ties_and_uneven_classes(device, randn, most, iou):
 
 
 @pytest.mark.parametrize("count", [1, 2, 41, 700])
+@pytest.mark.usefixtures("either_form")
 def test_suppression_along_a_chain_of_overlaps(count):
     """Each box overlaps only the next, so whether the last survives depends on all of them."""
     boxes = (

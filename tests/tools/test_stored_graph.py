@@ -17,6 +17,7 @@ from jitnn.frontends.stored.graph import CONTROL
 from jitnn.frontends.stored.operators import OPERATORS, PRIMITIVES
 from jitnn.ir.graph import Op
 from jitnn.ops.formulas import FORMULAS
+from jitnn.ops.native import Native
 from tests.tools.models import assert_close
 from tests.tools.stored_mutations import mutate_and_trace
 from tests.tools.test_saved import DATA, rewrite
@@ -33,6 +34,8 @@ STORED_FIELDS = """
 """
 STORED_OTHERWISE = {"Constant", "Input", "Attention", "Barrier", "FilterTable", "MergePath"}
 """As a node or a parameter of its own, or as part of an op that is stored whole."""
+NEVER_STORED = {"SortRows", "Suppress"}
+"""A graph that is traced to be stored has no optional kernels, so it composes them."""
 
 
 def test_the_operators_are_those_of_the_specification():
@@ -58,7 +61,8 @@ def test_no_primitive_changes_without_its_stored_form():
     later = (ROOT / "jitnn" / name for name in ("passes", "compiler", "decoding"))
     text = "".join(path.read_text() for folder in later for path in folder.glob("*.py"))
 
-    unstored = {x.__name__ for x in leaves - PRIMITIVES.keys()}
+    assert {x.__name__ for x in leaves if issubclass(x, Native)} == NEVER_STORED
+    unstored = {x.__name__ for x in leaves - PRIMITIVES.keys()} - NEVER_STORED
     assert unstored - set(re.findall(r"\w+", text)) <= STORED_OTHERWISE <= unstored
     assert re.findall(r"\w+\(.*?\)", STORED_FIELDS) == sorted(
         f"{x.__name__}({' '.join(field.name for field in dataclasses.fields(x))})"

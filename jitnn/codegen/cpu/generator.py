@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitnn.codegen.cpu import maps, rows, winograd
+from jitnn.codegen.cpu import maps, ranking, rows, winograd
 from jitnn.codegen.cpu.analysis import is_contiguous
 from jitnn.codegen.cpu.attention import Attention, Decoding
 from jitnn.codegen.cpu.chain import chain_kernel, fits_in_cache
@@ -34,6 +34,8 @@ from jitnn.ir.kernel import (
     Program,
     RowKernel,
     SerialKernel,
+    SortKernel,
+    SuppressionKernel,
     WeightLayout,
 )
 from jitnn.ir.target import CpuTarget
@@ -79,6 +81,8 @@ def _attention(frame: Frame, kernel: AttentionKernel) -> Size:
 
 
 class CpuGenerator(Generator):
+    optional_kernels = frozenset({SortKernel, SuppressionKernel})
+
     def __init__(self, target: CpuTarget) -> None:
         self.machine = Machine.of(target)
 
@@ -110,6 +114,10 @@ class CpuGenerator(Generator):
                 blocks = rows.row_kernel(frame, kernel)
             case SerialKernel():
                 blocks = maps.serial_kernel(frame, kernel)
+            case SuppressionKernel():
+                blocks = ranking.Suppression(frame, kernel).emit()
+            case SortKernel():
+                blocks = ranking.sort_kernel(frame, kernel)
             case ChainKernel():
                 blocks = chain_kernel(frame, kernel)
             case MatmulKernel():

@@ -18,6 +18,7 @@ from jitnn.ir.dtypes import Array
 from jitnn.ir.errors import ModelError
 from jitnn.ir.graph import topological
 from jitnn.ir.index import Symbol
+from jitnn.ir.kernel import Kernel
 from jitnn.ir.terms import walk
 from jitnn.ops import Tensor
 from jitnn.ops.builder import Graph, apply, current_graph
@@ -44,6 +45,7 @@ class _FirstTrace(NamedTuple):
     """To its questions about the call's data."""
     loops: list[Results] | None
     """The results of those that the plan ran. None if it unrolled them all."""
+    optional_kernels: frozenset[type[Kernel]]
     outline: _Outline
 
 
@@ -120,7 +122,8 @@ class FixedFunction:
         outline = _outline(inputs, outputs, probes)
         results = [x for state, rows in loops or () for x in (*state, *rows)]
         symbols = _symbols([*inputs, *results], answers)
-        self._first = _FirstTrace(invoke, inputs, symbols, answers, loops, outline)
+        optional = current_graph().optional_kernels
+        self._first = _FirstTrace(invoke, inputs, symbols, answers, loops, optional, outline)
         return outputs
 
     def _faithful_copy(self, first: _FirstTrace) -> Sequence[Any]:
@@ -231,6 +234,7 @@ def _repeats(first: _FirstTrace, subject: Sequence[Any], swapped: bool) -> bool:
 
     graph = Graph(answer, 1 + max((x.serial for x in first.inputs), default=0))
     graph.repeat = None if first.loops is None else repeat
+    graph.optional_kernels = first.optional_kernels
     with sizes.SizeScope(first.symbols).active(), graph.active():
         return (
             _outline(first.inputs, _outputs(first.invoke, first.inputs, subject, swapped), probes)
