@@ -13,6 +13,7 @@ from jitnn.ir.errors import (
     ShapeError,
     UnsupportedError,
 )
+from jitnn.support.garbage import collecting_rarely
 
 if TYPE_CHECKING:
     from jitnn import ops, transforms
@@ -68,7 +69,8 @@ _HOMES = {
 def _import_on_first_use(name: str) -> Any:
     """Keeps `import jitnn` and `jitnn --help` quick. Any submodule is an attribute, too."""
     if name in _HOMES:
-        globals()[name] = getattr(importlib.import_module(f"jitnn.{_HOMES[name]}"), name)
+        with collecting_rarely():
+            globals()[name] = getattr(importlib.import_module(f"jitnn.{_HOMES[name]}"), name)
         return globals()[name]
     if name.isidentifier() and not name.startswith("_") and find_spec(f"jitnn.{name}"):
         return importlib.import_module(f"jitnn.{name}")

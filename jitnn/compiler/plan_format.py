@@ -6,23 +6,22 @@ Only the same code reads what this writes, so the format has no version of its o
 from __future__ import annotations
 
 import io
-import os
 import pickle
-import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from jitnn.ir.arena import ALIGNMENT, aligned
+from jitnn.ir.arena import aligned
 from jitnn.ir.dtypes import Array, DType
 from jitnn.ir.errors import DeviceError
 from jitnn.ir.kernel import Kernel
-from jitnn.ir.locks import Lock
 from jitnn.ir.plan import Choice, PlannedKernel, Role, Slot, Stage
 from jitnn.ir.sizes import fixed
 from jitnn.support.cache import DiskCache, cache_key
+from jitnn.support.file_image import FileImage
 
 _INLINE_BYTES = 1 << 12
 _CHECKSUM = np.dtype(np.uint64)
@@ -48,25 +47,17 @@ class _WeightFile:
         """From now on, the cache may drop it."""
         if (file := cache.open(self.key)) is None:
             raise DamagedEntry
-        self._cache, self._file, self._allocating = cache, file, Lock()
-        self._memory: Any = lambda: None
+        self._cache, self._image = cache, FileImage(file, self.size)
 
     def read(self, start: int, dtype: DType, count: int) -> Array:
-        # One allocation for all the weights gets huge pages, and lasts as long as any of them.
-        with self._allocating:
-            if (memory := self._memory()) is None:
-                memory = np.empty(self.size + ALIGNMENT, np.uint8)
-                self._memory = weakref.ref(memory)
-        place = memory[-memory.ctypes.data % ALIGNMENT :][start:][: _extent(count * dtype.itemsize)]
-        done = 0
-        while read := os.preadv(self._file.fileno(), [place[done:]], start + done):
-            done += read
-        words = place.view(_CHECKSUM)
-        if done < place.size or _checksum(words) != words[-1]:
-            self._cache.discard(self.key)
-            raise DamagedEntry("the cache's copy of a weight is damaged: compile the model again")
-        weight: Array = place[: count * dtype.itemsize].view(dtype)
-        return weight
+        with suppress(OSError):
+            place = self._image.read(start, _extent(count * dtype.itemsize))
+            words = place.view(_CHECKSUM)
+            if _checksum(words) == words[-1]:
+                weight: Array = place[: count * dtype.itemsize].view(dtype)
+                return weight
+        self._cache.discard(self.key)
+        raise DamagedEntry("the cache's copy of a weight is damaged: compile the model again")
 
 
 def _checksum(words: Array) -> Any:

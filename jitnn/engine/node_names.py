@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import warnings
 from collections.abc import Collection
 
@@ -40,6 +39,8 @@ def _traced_operations(call: Call, planner: Planner) -> set[str]:
 
 
 def _advice(name: str, known: Collection[str]) -> str:
+    import difflib
+
     containing = sorted((each for each in known if name in each), key=len)
     like = containing or difflib.get_close_matches(name, known, 1)
     return f"did you mean {like[0]!r}?" if like else "spell it as a kernel's `nodes` do"

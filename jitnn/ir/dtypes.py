@@ -6,10 +6,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 DType = np.dtype[Any]
-Array = NDArray[Any]
+Array = np.ndarray[tuple[Any, ...], DType]
 Number = bool | int | float
 
 BOOL: DType = np.dtype(np.bool_)

@@ -8,26 +8,24 @@ from typing import Any
 
 from jitnn.ir.errors import ModelError, UnsupportedError
 
-_WITHOUT_EFFECT = re.compile(
-    "|".join(
-        [
-            # Records of where the checkpoint came from.
-            r"_.*|model_type|architectures|(torch_)?dtype|name_or_path|.*_version|unsloth_.*",
-            r"transformers\.js_config|is_llama_config|sbert_ce_.*|sentence_transformers",
-            # Training.
-            r".*(dropout|pdrop|layerdrop).*|init(ializer)?_.*|gradient_checkpointing|pretraining_tp",
-            r"apply_spec_augment|mask_(time|feature)_.*|finetuning_task|problem_type",
-            # Text and labels, which stay outside the model.
-            r".*_token_ids?|tokenizer_class|prefix|id2label|label2id|num_labels",
-            # Generation.
-            r"task_specific_params|use_cache|output_past|(max|min)_length|do_sample|temperature",
-            r"top_[kp]|typical_p|num_(beams|beam_groups|return_sequences)|early_stopping",
-            r".*_penalty|.*no_repeat_ngram_size|.*suppress_tokens|forced_decoder_ids|bad_words_ids",
-            r"output_scores|return_dict.*|remove_invalid_values|is_encoder_decoder",
-            # How transformers computes the same results.
-            r"attn_implementation|chunk_size_feed_forward|torchscript|use_bfloat16|tf_legacy_loss",
-        ]
-    )
+_WITHOUT_EFFECT = "|".join(
+    [
+        # Records of where the checkpoint came from.
+        r"_.*|model_type|architectures|(torch_)?dtype|name_or_path|.*_version|unsloth_.*",
+        r"transformers\.js_config|is_llama_config|sbert_ce_.*|sentence_transformers",
+        # Training.
+        r".*(dropout|pdrop|layerdrop).*|init(ializer)?_.*|gradient_checkpointing|pretraining_tp",
+        r"apply_spec_augment|mask_(time|feature)_.*|finetuning_task|problem_type",
+        # Text and labels, which stay outside the model.
+        r".*_token_ids?|tokenizer_class|prefix|id2label|label2id|num_labels",
+        # Generation.
+        r"task_specific_params|use_cache|output_past|(max|min)_length|do_sample|temperature",
+        r"top_[kp]|typical_p|num_(beams|beam_groups|return_sequences)|early_stopping",
+        r".*_penalty|.*no_repeat_ngram_size|.*suppress_tokens|forced_decoder_ids|bad_words_ids",
+        r"output_scores|return_dict.*|remove_invalid_values|is_encoder_decoder",
+        # How transformers computes the same results.
+        r"attn_implementation|chunk_size_feed_forward|torchscript|use_bfloat16|tf_legacy_loss",
+    ]
 )
 _OFF_BY_DEFAULT = (
     *("output_attentions", "output_hidden_states", "is_decoder", "add_cross_attention"),
@@ -81,7 +79,7 @@ class Configuration:
     def require_all_read(self) -> None:
         for name in sorted(self._unread):
             is_off = name in _OFF_BY_DEFAULT and not self._settings[name]
-            if not is_off and not _WITHOUT_EFFECT.fullmatch(name):
+            if not is_off and not re.fullmatch(_WITHOUT_EFFECT, name):
                 raise self._not_implemented(name)
 
     def _not_implemented(self, name: str) -> NotImplementedSetting:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 
 from jitnn.devices.base import Compiler
 from jitnn.devices.opening import numba_compiler_beside
@@ -14,6 +14,12 @@ from jitnn.runtime.dispatch import Dispatcher
 from jitnn.runtime.stats import Stats
 from jitnn.support.cache import DiskCache, cache_key
 from jitnn.support.progress import progress
+
+
+@lru_cache(128)
+def _key(identity: str, source: str) -> str:
+    """Loading a stage asks for each of its keys three times."""
+    return cache_key(f"{identity}\n{source}")
 
 
 class KernelLibrary:
@@ -30,7 +36,7 @@ class KernelLibrary:
         return numba_compiler_beside(self.compiler) if is_python else self.compiler
 
     def key(self, program: Program) -> str:
-        return cache_key(f"{self.compiler_of(program).identity}\n{program.source}")
+        return _key(self.compiler_of(program).identity, program.source)
 
     def binary(self, program: Program) -> bytes:
         return self.binaries[self.key(program)]

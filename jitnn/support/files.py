@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
 import stat
 import time
@@ -40,7 +39,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     path = Path(os.path.realpath(path))
     if problem := obstacle(path):
         raise OSError(problem)
-    partial = path.parent / f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}"
+    partial = path.parent / f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
     try:
         with partial.open("x+b") as file, locked(partial):
             if path.exists():

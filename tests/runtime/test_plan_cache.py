@@ -174,6 +174,30 @@ def test_damage_to_any_entry_costs_only_time(tmp_path, damage):
         file.write_bytes(contents)
 
 
+def test_large_weights_survive_damage_before_and_after_they_are_read(tmp_path):
+    """So large a file is mapped at first."""
+    weight = np.random.default_rng(0).standard_normal((70, 20_001), np.float32) / 8
+    model = parsed(PLAIN.replace("70] y", "20001] y"), w=weight)
+    site = Site(tmp_path)
+    site.reference = oracle(model)
+    onnx.save(model, site.path)
+    time.sleep(0.03)
+    site.warm()
+
+    def packed_weights():
+        return max(site.cache.iterdir(), key=lambda x: x.stat().st_size)
+
+    with packed_weights().open("r+b") as file:
+        file.seek(3_000_000)
+        file.write(b"damage")
+    site.warm()
+    with site.engine() as engine:
+        site.check(engine)
+        assert engine.stats.kernels_compiled == 0
+        packed_weights().write_bytes(b"")
+        site.check(engine)
+
+
 def test_a_model_too_large_for_the_cache_leaves_only_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("JITNN_CACHE_BYTES", "60000")
 

@@ -1,0 +1,163 @@
+"""Reads parts of a large file into memory, without making the reader wait for the copy.
+
+Filling new memory takes several times as long as mapping the file, but a mapping shows later writes
+and crashes the process if the file is truncated. So the file is mapped only under a lease, for
+which Linux makes writers wait. Soon a thread puts copies in huge pages at the same addresses, and
+gives the lease up. Without a lease, each part is copied as it is read.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import BinaryIO
+
+import numpy as np
+
+from jitnn.ir.dtypes import Array
+from jitnn.ir.locks import Lock
+
+_HUGE_PAGE = 2 << 20
+_WORTH_MAPPING = 2 * _HUGE_PAGE
+_PIECE = 16 * _HUGE_PAGE
+"""So much at most is in memory twice."""
+_DELAY_SECONDS = 1
+"""Copying waits this long, so that it slows no first call."""
+_MAP_FIXED, _MREMAP_TO, _MADV_POPULATE_READ, _FAILED = 0x10, 3, 22, -1
+
+_LEASED: set[FileImage] = set()
+
+
+@cache
+def _libc(name: str) -> Callable[..., int]:
+    """A function whose arguments are all words. It releases the GIL."""
+    function = ctypes.CDLL(None, use_errno=True)[name]
+    function.restype = ctypes.c_ssize_t
+    return lambda *words: int(function(*map(ctypes.c_ssize_t, words)))
+
+
+def _checked(name: str, *words: int) -> int:
+    if (result := _libc(name)(*words)) == _FAILED:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
+
+
+def _lease(file: BinaryIO, size: int) -> int:
+    """A descriptor of its own, which holds the lease until it is closed and unmapped."""
+    import fcntl
+
+    descriptor = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
+    try:
+        # A waiting writer is announced by a signal. Unlike SIGIO, this one is ignored by default.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        if os.fstat(descriptor).st_size < size:
+            raise OSError("the file is too short")
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _replace_by_copy(address: int, size: int, parts: list[tuple[int, int]]) -> None:
+    """In one step, so that kernels may go on reading. All but the parts becomes zeros."""
+    access, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    reserved = _checked("mmap", 0, size + _HUGE_PAGE, access, private, -1, 0)
+    copy = reserved + -reserved % _HUGE_PAGE
+    _libc("munmap")(reserved, copy - reserved)
+    _libc("munmap")(copy + size, reserved + _HUGE_PAGE - copy)
+    _libc("madvise")(copy, size, mmap.MADV_HUGEPAGE)
+    for start, stop in parts:
+        if (first := max(start, address)) < (last := min(stop, address + size)):
+            ctypes.memmove(copy + first - address, first, last - first)
+    _checked("mremap", copy, size, size, _MREMAP_TO, address)
+
+
+class FileImage:
+    """All parts share one allocation, which gets huge pages and lasts as long as any of them."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file, self._size, self._lock = file, size, Lock()
+        self._room = size + -size % _HUGE_PAGE
+        self._memory: Callable[[], Array | None] = lambda: None
+        self._descriptor: int | None = None
+        self._mapped: list[tuple[int, int]] | None = None
+        """While the memory shows the file itself, the ranges of addresses that have been read."""
+
+    def read(self, start: int, size: int) -> Array:
+        """Raises `OSError` if the file does not have those bytes."""
+        with self._lock:
+            if (memory := self._memory()) is None:
+                memory = self._allocate()
+            part = memory[-memory.ctypes.data % _HUGE_PAGE :][start : start + size]
+            if (mapped := self._mapped) is not None:
+                mapped.append((part.ctypes.data, part.ctypes.data + size))
+        if mapped is not None:
+            before = part.ctypes.data % mmap.PAGESIZE
+            try:  # Unlike a page fault, this reports a failure to read.
+                _checked("madvise", part.ctypes.data - before, before + size, _MADV_POPULATE_READ)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # As before Linux 5.14.
+                    raise
+            return part
+        done = 0
+        while read := os.preadv(self._file.fileno(), [part[done:].data], start + done):
+            done += read
+        if done < size:
+            raise OSError("the file is too short")
+        return part
+
+    def _allocate(self) -> Array:
+        try:
+            pages = mmap.mmap(-1, self._room + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        except OSError:
+            raise MemoryError from None
+        memory = np.frombuffer(pages, np.uint8)
+        self._memory, self._mapped = weakref.ref(memory), None
+        if sys.platform == "linux" and self._size >= _WORTH_MAPPING:
+            with suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            with suppress(OSError, RuntimeError):  # No thread starts while Python shuts down.
+                self._map(memory.ctypes.data + -memory.ctypes.data % _HUGE_PAGE)
+        return memory
+
+    def _map(self, address: int) -> None:
+        if self._descriptor is None:
+            self._descriptor = _lease(self._file, self._size)
+            _LEASED.add(self)
+            timer = threading.Timer(_DELAY_SECONDS, self.detach)
+            timer.daemon = True
+            timer.start()
+        flags = mmap.MAP_PRIVATE | _MAP_FIXED
+        _checked("mmap", address, self._size, mmap.PROT_READ, flags, self._descriptor, 0)
+        self._mapped = []
+
+    def detach(self) -> None:
+        """Copies what is still mapped, and gives up the lease. Without the memory, both stay."""
+        with self._lock, suppress(OSError):
+            if (memory := self._memory()) is not None and self._mapped is not None:
+                address = memory.ctypes.data + -memory.ctypes.data % _HUGE_PAGE
+                for start in range(0, self._room, _PIECE):
+                    _replace_by_copy(address + start, min(_PIECE, self._room - start), self._mapped)
+            descriptor, self._descriptor, self._mapped = self._descriptor, None, None
+            _LEASED.discard(self)
+            if descriptor is not None:
+                os.close(descriptor)
+
+
+def _detach_all() -> None:
+    """A child would have no thread to do it, and should share its parent's copies."""
+    for image in list(_LEASED):
+        image.detach()
+
+
+os.register_at_fork(before=_detach_all)
