@@ -90,7 +90,7 @@ def _settled_stamps(path: Path, names: Iterable[str], since: int) -> Stamps | No
     return stamps
 
 
-def _lookup_key(path: Path) -> str:
+def _lookup_key(cache: DiskCache, path: Path) -> str:
     """From little of the model, so that one that is new to the cache is not hashed first."""
     if path.is_dir():
         sample = repr(sorted((x.name, x.stat().st_size) for x in path.iterdir() if x.is_file()))
@@ -101,11 +101,11 @@ def _lookup_key(path: Path) -> str:
         sample = f"{path.suffix} {size} {hashlib.sha256(b''.join(ends)).hexdigest()}"
     else:
         raise FileNotFoundError(path)
-    return cache_key(f"models like {sample} {versions()}")
+    return cache_key(f"models like {sample} {versions(cache)}")
 
 
 def _entries(cache: DiskCache, path: Path) -> list[_Entry]:
-    stored = cache.read(_lookup_key(path))
+    stored = cache.read(_lookup_key(cache, path))
     return [] if stored is None else list(pickle.loads(stored))
 
 
@@ -145,7 +145,7 @@ class _Files(Provenance):
         if self.identity is None and (digests := self._copied()):
             others = [x for x in _entries(self._cache, self._path) if x.digests != digests]
             entries = [_Entry(digests, *self._declared), *others[:_MOST_LOOKALIKES]]
-            self._cache.write(_lookup_key(self._path), pickle.dumps(entries))
+            self._cache.write(_lookup_key(self._cache, self._path), pickle.dumps(entries))
             self.identity = _identity(digests)
         return self.identity
 

@@ -10,14 +10,13 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from numbers import Real
 from typing import Any, cast
 
 import numpy as np
 
-from jitnn.ir.terms import Term, substitute, walk
+from jitnn.ir.terms import Term, substitute, term_class, walk
 
 Monomial = tuple["Atom", ...]
 Polynomial = dict[Monomial, int]
@@ -109,7 +108,7 @@ class Atom(Expr):
         return repr(self)
 
 
-@dataclass(eq=False, repr=False)
+@term_class
 class Symbol(Atom):
     """A dynamic size of an input. It is at least 1: empty inputs get static plans."""
 
@@ -119,7 +118,7 @@ class Symbol(Atom):
         return f"s{self.number}"
 
 
-@dataclass(eq=False, repr=False)
+@term_class
 class Extent(Atom):
     """A compound size known to be at least 1, kept opaque so that strides stay monomials."""
 
@@ -132,7 +131,7 @@ class Extent(Atom):
         return Extent(*fields) if isinstance(fields[0], Expr) else cast(int, fields[0])
 
 
-@dataclass(eq=False, repr=False)
+@term_class
 class Var(Atom):
     """A loop variable in [0, extent)."""
 
@@ -150,7 +149,7 @@ class Var(Atom):
         return frozenset({self})
 
 
-@dataclass(eq=False, repr=False)
+@term_class
 class Lookup(Atom):
     """An index in [0, extent) that an int64 scalar computes, such as a gathered position."""
 
@@ -161,7 +160,7 @@ class Lookup(Atom):
         return f"lookup_{self.digest[:12]}"
 
 
-@dataclass(eq=False, repr=False)
+@term_class
 class FloorDiv(Atom):
     """Rounds down, by a positive divisor. Truncation is the same if `never_negative(dividend)`."""
 
@@ -175,7 +174,7 @@ class FloorDiv(Atom):
         return fields[0] // fields[1]
 
 
-@dataclass(eq=False, repr=False)
+@term_class
 class Mod(Atom):
     """In [0, divisor), whatever the dividend's sign. Only `with_remainders` makes these."""
 
@@ -189,7 +188,7 @@ class Mod(Atom):
         return fields[0] % fields[1]
 
 
-@dataclass(eq=False, repr=False)
+@term_class
 class Sum(Expr):
     """Coefficients by monomial; the constant's monomial is empty, and comes last."""
 

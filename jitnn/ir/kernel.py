@@ -17,7 +17,7 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, I8, I32, DType
 from jitnn.ir.index import Extent, Index, Size, Symbol, Var, product
 from jitnn.ir.scalar import Buffer, Checked, Conditions, Hole, Narrowed, Reduce, Scalar
-from jitnn.ir.terms import Term, walk
+from jitnn.ir.terms import Term, term_class, walk
 
 ACCUMULATOR = Hole("acc", F32)
 """The sum of products in a matrix or attention kernel."""
@@ -28,7 +28,7 @@ def accumulator_for(operands: DType) -> Hole:
     return INTEGER_ACCUMULATOR if operands == I8 else ACCUMULATOR
 
 
-@dataclass(eq=False)
+@term_class
 class Store(Term):
     """`buffer[offset] = value`, of the buffer's own type."""
 
@@ -44,7 +44,7 @@ FEW_ROWS = 4
 """Up to this many rows, a matmul has no `ChunkStore`s, and its `Reduce`s run over whole rows."""
 
 
-@dataclass(eq=False)
+@term_class
 class ChunkStore(Store):
     """In a `MatmulKernel`: stores the sum of a float32 `value` over each run of `CHUNK` columns.
 
@@ -52,7 +52,7 @@ class ChunkStore(Store):
     """
 
 
-@dataclass(eq=False)
+@term_class
 class GuardedStore(Store):
     """In a product of up to `FEW_ROWS` rows: done only where `when` holds, but may always load."""
 
@@ -96,7 +96,7 @@ class Kernel(Term):
         return all(sizes.at_most(count, 1 << 30) for count in counts)
 
 
-@dataclass(eq=False)
+@term_class
 class MapKernel(Kernel):
     """Do the stores at each point of `axes`, in any order. With no axes there is one point.
 
@@ -112,7 +112,7 @@ class MapKernel(Kernel):
         return [self.axes]
 
 
-@dataclass(eq=False)
+@term_class
 class RowKernel(Kernel):
     """Reductions along rows, and what follows them: sums, softmax, norms.
 
@@ -132,7 +132,7 @@ class RowKernel(Kernel):
         return [self.outer, self.inner]
 
 
-@dataclass(eq=False)
+@term_class
 class SerialKernel(Kernel):
     """For scans and scatters. Points of `lanes` (maybe empty) touch disjoint memory.
 
@@ -154,7 +154,7 @@ LONGEST_SORT, MOST_BOXES = 1 << 13, 1 << 18
 """The longest rows of a `SortKernel` and of a `SuppressionKernel`."""
 
 
-@dataclass(eq=False)
+@term_class
 class SortKernel(Kernel):
     """Orders each row's places by an int32 `key`, least first. Ties keep their order.
 
@@ -169,7 +169,7 @@ class SortKernel(Kernel):
     stores: tuple[Store, ...]
 
 
-@dataclass(eq=False)
+@term_class
 class SuppressionKernel(SortKernel):
     """Gives a rank only to a `candidate` that clashes with none that has an earlier one.
 
@@ -204,7 +204,7 @@ class WeightLayout(NamedTuple):
     by the kernel. The left operand is then of another type than the right."""
 
 
-@dataclass(eq=False)
+@term_class
 class MatmulKernel(Kernel):
     """`ACCUMULATOR = sum over depth of left * right`, then the stores: matmul and convolution.
 
@@ -250,7 +250,7 @@ class MatmulKernel(Kernel):
         return type(self)(*[changes.get(f.name, getattr(self, f.name)) for f in fields(self)])
 
 
-@dataclass(eq=False)
+@term_class
 class MatmulSumKernel(MatmulKernel):
     """Its accumulator also takes more products of the same batch, rows and columns."""
 
@@ -261,7 +261,7 @@ class MatmulSumKernel(MatmulKernel):
         return [MatmulKernel(*self.changed(stores=()).fields[:-1]), *self.addends]
 
 
-@dataclass(eq=False)
+@term_class
 class ChainKernel(Kernel):
     """Back-to-back products with packed weights, which pass their results on within the chip.
 
@@ -297,7 +297,7 @@ class ZeroedRows(StrEnum):
     """Also those with a score of +inf or NaN, as in a model that replaces NaN weights."""
 
 
-@dataclass(eq=False)
+@term_class
 class AttentionKernel(Kernel):
     """`softmax over key of score`, times `values`, with no score matrix in memory.
 
@@ -327,7 +327,7 @@ class AttentionKernel(Kernel):
         return [(self.batch, self.row, self.channel)]
 
 
-@dataclass(eq=False)
+@term_class
 class ProjectedAttentionKernel(Kernel):
     """A product with no batch and one row-major store, and then attention that reads that.
 

@@ -10,7 +10,6 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -35,7 +34,7 @@ from jitnn.ir.index import (
     with_remainders,
 )
 from jitnn.ir.names import Identifiers, Names, buffer_name
-from jitnn.ir.terms import Term, post_order, terms_in
+from jitnn.ir.terms import Term, post_order, term_class, terms_in
 
 _INDENT = "    "
 _LONG, _SHORT = 68, 24
@@ -74,7 +73,7 @@ _REDUCTIONS = {
 """The function, the name for its result, and one step of it."""
 
 
-@dataclass(eq=False)
+@term_class
 class _Element(sc.Scalar):
     """Of an array that is shown by its axes: one that stays on the chip, or a packed weight."""
 

@@ -8,7 +8,6 @@ functions and operators here, which simplify, and not with the classes.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,14 +17,14 @@ from jitnn.ir import dtypes
 from jitnn.ir.dtypes import BOOL, HALVES, I64, DType, Number
 from jitnn.ir.functions import FUNCTIONS, convert
 from jitnn.ir.index import Index, Lookup, Size, Var, free_variables, never_negative
-from jitnn.ir.terms import Term
+from jitnn.ir.terms import Term, term_class
 
 Conditions = tuple[Index, ...]
 """They hold when each expression is at least zero."""
 _SMALL_STEP = 1 << 16
 
 
-@dataclass(eq=False)
+@term_class
 class Buffer(Term):
     """A flat array, whose address is word `position` of the kernel's argument block.
 
@@ -41,7 +40,7 @@ class Buffer(Term):
         return type(self)(position, self.dtype, self.size)
 
 
-@dataclass(eq=False)
+@term_class
 class ConstantBuffer(Buffer):
     """One that no launch writes, such as a weight, so that it may be read at any time."""
 
@@ -103,7 +102,7 @@ class Scalar(Term):
 Operand = Scalar | Number
 
 
-@dataclass(eq=False)
+@term_class
 class Const(Scalar):
     dtype: DType
     bits: bytes
@@ -113,7 +112,7 @@ class Const(Scalar):
         return np.frombuffer(self.bits, self.dtype)[0].item()
 
 
-@dataclass(eq=False)
+@term_class
 class Hole(Scalar):
     """A value that the emitter supplies, such as a matrix kernel's accumulator."""
 
@@ -121,7 +120,7 @@ class Hole(Scalar):
     dtype: DType
 
 
-@dataclass(eq=False)
+@term_class
 class IndexValue(Scalar):
     """An index expression as an int64."""
 
@@ -134,7 +133,7 @@ class IndexValue(Scalar):
         return index_value(*fields)
 
 
-@dataclass(eq=False)
+@term_class
 class Holds(Scalar):
     conditions: Conditions
 
@@ -145,7 +144,7 @@ class Holds(Scalar):
         return holds(*fields)
 
 
-@dataclass(eq=False)
+@term_class
 class Load(Scalar):
     """`buffer[offset]`. Where `when` fails it is zero, and memory must not be touched."""
 
@@ -160,7 +159,7 @@ class Load(Scalar):
         return load(*fields)
 
 
-@dataclass(eq=False)
+@term_class
 class Checked(Scalar):
     """An int64 position along an axis, in [0, extent). A negative one counts from the end.
 
@@ -177,7 +176,7 @@ class Checked(Scalar):
         self.dtype = I64
 
 
-@dataclass(eq=False)
+@term_class
 class Call(Scalar):
     """One of `FUNCTIONS`."""
 
@@ -191,7 +190,7 @@ class Call(Scalar):
         return call(fields[0], *fields[1])
 
 
-@dataclass(eq=False)
+@term_class
 class Cast(Scalar):
     """As `functions.convert`, between any two types."""
 
@@ -202,7 +201,7 @@ class Cast(Scalar):
         return cast(*fields)
 
 
-@dataclass(eq=False)
+@term_class
 class Narrowed(Scalar):
     """A float32 cast to float16. If a finite value becomes infinite, `fault[0]` is set to 1."""
 
@@ -213,7 +212,7 @@ class Narrowed(Scalar):
         self.dtype = dtypes.F16
 
 
-@dataclass(eq=False)
+@term_class
 class Bitcast(Scalar):
     """The same bits as another type of the same size, other than bool."""
 
@@ -221,7 +220,7 @@ class Bitcast(Scalar):
     dtype: DType
 
 
-@dataclass(eq=False)
+@term_class
 class Select(Scalar):
     """Of any type, 16-bit floats included. A NaN in the side not chosen has no effect."""
 
@@ -236,7 +235,7 @@ class Select(Scalar):
         return select(*fields)
 
 
-@dataclass(eq=False)
+@term_class
 class Reduce(Scalar):
     """`body` combined over all values of `axes`, in any fixed order, starting from `identity`.
 

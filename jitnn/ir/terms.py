@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from jitnn.ir.locks import Lock
 
@@ -29,12 +30,25 @@ class _Interning(type):
 
 
 class Term(metaclass=_Interning):
-    """Subclasses are dataclasses with `eq=False`, built with positional arguments."""
+    """Subclasses are marked with `term_class`, and built with positional arguments."""
 
+    __match_args__: ClassVar[tuple[str, ...]] = ()
     fields: tuple[Any, ...]
     children: tuple[Term, ...]
     free: frozenset[Any]
     """The loop variables that the value depends on."""
+
+    def __init__(self, *fields: Any) -> None:
+        for name, field in zip(self.__match_args__, fields, strict=True):
+            setattr(self, name, field)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        named = (f"{name}={getattr(self, name)!r}" for name in self.__match_args__)
+        return f"{type(self).__qualname__}({', '.join(named)})"
 
     def _describe(self, fields: tuple[Any, ...]) -> None:
         self.fields = fields
@@ -56,6 +70,12 @@ class Term(metaclass=_Interning):
         """A hash of the structure, equal in every process."""
         fields = map_terms(self.fields, lambda child: child.digest)
         return hashlib.sha1(repr((type(self).__name__, fields)).encode()).hexdigest()
+
+
+@dataclass_transform(eq_default=False)
+def term_class(kind: type[T]) -> type[T]:
+    """A dataclass with `Term`'s own methods, since generating them slows every process's start."""
+    return dataclasses.dataclass(init=False, repr=False, eq=False)(kind)
 
 
 def terms_in(fields: Iterable[Any]) -> Iterator[Term]:

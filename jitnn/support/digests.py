@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from jitnn.support.cache import DiskCache, cache_key
 
 _SECOND = 1_000_000_000
 _TICK = _SECOND // 50
+_PACKAGE = str(Path(__file__).parents[1])
+_CODE_DIGESTS: dict[str, str] = {}
 
 
 class Stamp(NamedTuple):
@@ -27,8 +29,8 @@ class Stamp(NamedTuple):
     changed: int
 
     @staticmethod
-    def of(path: Path, follow_symlinks: bool = True) -> Stamp:
-        found = path.stat(follow_symlinks=follow_symlinks)
+    def of(path: Path | str, follow_symlinks: bool = True) -> Stamp:
+        found = os.stat(path, follow_symlinks=follow_symlinks)
         return Stamp(
             found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
         )
@@ -53,19 +55,38 @@ def file_digest(path: Path, stamp: Stamp, cache: DiskCache) -> str | None:
     return digest
 
 
-def versions() -> str:
+def versions(cache: DiskCache | None = None) -> str:
     """Of all that makes plans, and reads them again."""
-    return f"{code_digest()} {sys.version} {np.__version__}"
+    return f"{code_digest(cache)} {sys.version} {np.__version__}"
 
 
-@functools.cache
-def code_digest() -> str:
-    """Of jitnn itself. A checkout has no version number, or keeps one while its code changes."""
-    digest = hashlib.sha256()
-    for folder, folders, names in os.walk(Path(__file__).parents[1]):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        for name in sorted(names):
-            if name.endswith(".py"):
-                with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                    digest.update(file.read())
-    return digest.hexdigest()[:16]
+def code_digest(cache: DiskCache | None = None, package: str = _PACKAGE) -> str:
+    """Of jitnn itself. A checkout has no version number, or keeps one while its code changes.
+
+    A cache spares reading the files again while their stamps are the same.
+    """
+    if package not in _CODE_DIGESTS:
+        since, files = time.time_ns(), _sources(package)
+        stamps = [Stamp.of(file) for file in files]
+
+        def digest() -> bytes:
+            whole = hashlib.sha256()
+            for name in files:
+                with open(name, "rb", buffering=0) as file:
+                    whole.update(file.read())
+            return whole.digest()
+
+        if cache is not None and all(stamp.is_settled_by(since) for stamp in stamps):
+            found = cache.cached(f"code in {package} {[*map(tuple, stamps)]}", digest)
+        else:
+            found = digest()
+        _CODE_DIGESTS[package] = found.hex()[:16]
+    return _CODE_DIGESTS[package]
+
+
+def _sources(folder: str) -> list[str]:
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    inner = (x.path for x in entries if x.is_dir() and x.name != "__pycache__")
+    own = [x.path for x in entries if x.name.endswith(".py") and x.is_file()]
+    return own + [file for each in inner for file in _sources(each)]

@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jitnn
+from jitnn.support import digests
 from jitnn.support.cache import DiskCache, cache_key
 
 ROOT = Path(__file__).parents[2]
@@ -134,3 +136,21 @@ assert cache.cached("new", lambda: b"built") == b"built"
 def test_an_impossible_folder_only_costs_compiles(tmp_path):
     (tmp_path / "file").touch()
     assert [doubled(tmp_path / "file" / "cache") for _ in range(2)] == [1, 1]
+
+
+def test_the_remembered_digest_of_the_code_follows_its_contents(tmp_path, monkeypatch):
+    cache = DiskCache(tmp_path / "cache")
+
+    def digest_in_a_new_process(package, text=None):
+        if text is not None:
+            (tmp_path / package / "inner").mkdir(parents=True, exist_ok=True)
+            (tmp_path / package / "inner" / "module.py").write_text(text)
+            time.sleep(0.03)  # A file that is newer than that could still change unseen.
+        monkeypatch.setattr(digests, "_CODE_DIGESTS", {})
+        return digests.code_digest(cache, str(tmp_path / package))
+
+    first = digest_in_a_new_process("a", "x = 1")
+    with monkeypatch.context() as patch:
+        patch.setattr(digests, "open", None, raising=False)
+        assert digest_in_a_new_process("a") == first
+    assert digest_in_a_new_process("b", "x = 1") == first != digest_in_a_new_process("a", "x = 2")
