@@ -7,7 +7,17 @@ from jitnn.ir.dtypes import BOOL, F16, F32, F64, I8, I32, I64
 from jitnn.ir.functions import convert
 from jitnn.ir.index import Symbol, Var
 from jitnn.ir.kernel import MapKernel, RowKernel, SerialKernel
-from jitnn.ir.scalar import Checked, Narrowed, Reduce, cast, holds, index_value, lookup, select
+from jitnn.ir.scalar import (
+    Checked,
+    Narrowed,
+    Reduce,
+    call,
+    cast,
+    holds,
+    index_value,
+    lookup,
+    select,
+)
 from tests.cpu.harness import VARIANTS, Compiled, assert_close, randn, run, unset
 from tests.cpu.kernels import Tensor, softmax, variables
 
@@ -305,3 +315,28 @@ def test_scatter_sees_its_own_updates():
     rows, updates, expected = np.arange(50) ** 2 % 7 // 2, randn(50, 19), unset(4, 19)
     np.add.at(expected, rows, updates)
     np.testing.assert_array_equal(run(kernel, rows, updates, unset(4, 19))[2], expected)
+
+
+@every_variant
+@pytest.mark.parametrize(
+    "shape", [(1, 7, 37), (3, 9, 256), (2, 17, 131), (2, 3, 257), (2, 2, 9001)]
+)
+def test_two_sums_share_a_pass_over_a_band_of_rows(variant, shape):
+    """The rows are padded apart, so that the outer axes stay two."""
+    axes = *outer, j = variables(**dict(zip("abj", shape, strict=True)))
+    x = Tensor(0, shape[0], shape[1] + 1, shape[2])(*axes)
+    weight = call("exp", x - Reduce("max", (j,), x))
+    total, moment = Reduce("add", (j,), weight), Reduce("add", (j,), weight * x)
+    mean = Tensor(1, *shape[:2]).store(moment / total, *outer)
+    weights = Tensor(2, *shape).store(weight / total, *axes)
+    given = randn(shape[0], shape[1] + 1, shape[2]) + 3
+
+    kernel = RowKernel(tuple(outer), (j,), (mean,), (weights,))
+    compiled = Compiled(kernel, variant)
+
+    rows = given[:, :-1].astype(np.float64)
+    expected = np.exp(rows) / np.exp(rows).sum(-1, keepdims=True)
+    for blocks in (1, 5):
+        found = compiled(given, unset(*shape[:2]), unset(*shape), blocks=blocks)
+        assert_close(found[1], (expected * rows).sum(-1))
+        assert_close(found[2], expected)

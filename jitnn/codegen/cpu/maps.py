@@ -84,7 +84,9 @@ def map_kernel(frame: Frame, kernel: MapKernel) -> Size:
     work: Size = 0
     parts = split_at_seams((list(kernel.axes), kernel.stores))
     parts = [split_last_axis(merge_axes(part), frame.machine.lanes) for part in parts]
-    for axes, stores in (nest for part in parts for nest in split_off_edges(part)):
+    for axes, stores in (
+        nest for part in parts for nest in split_off_edges(part, frame.machine.lanes)
+    ):
         if crossing := _crossing(axes, stores, frame.machine.lanes):
             _map_in_tiles(frame, axes, stores, *crossing)
         elif strip := as_strip(axes, stores, frame.machine.lanes):

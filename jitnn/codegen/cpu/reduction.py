@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from jitnn.codegen.cpu.analysis import points, scattered
@@ -61,52 +62,58 @@ def _is_widened_byte(x: Scalar) -> bool:
     return isinstance(x, Cast) and x.dtype == I32 and x.operand.dtype in (I8, U8)
 
 
-def reduce(point: Point, term: Reduce, also: Step | None = None) -> Value:
-    """`also` is done at each step too."""
-    inner = [t for t in walk([term.body]) if isinstance(t, Reduce) and t.free <= term.free]
+def reduce(point: Point, term: Reduce) -> Value:
+    return reduce_in_one_pass(point, [term], None)[0]
+
+
+def reduce_in_one_pass(point: Point, siblings: Sequence[Reduce], also: Step | None) -> list[Value]:
+    """They differ only in their bodies, and none needs another. `also` is done at each step."""
+    term, bodies = siblings[0], [x.body for x in siblings]
+    inner = [t for t in walk(bodies) if isinstance(t, Reduce) and t.free <= term.free]
     point = point.given({t: point.value(t) for t in inner})
-    if not point.varies(term):
+    if not any(map(point.varies, siblings)):
         point = point.first
     f = point.function
     # Like any pure value, it is computed outside the loops that it does not depend on.
-    terms = walk([term])
+    terms = walk(siblings)
     needs = [point.bindings[var] for var in term.free]
     needs += [point.known[t] for t in terms if t in point.known]
     scope = innermost([f.constant(0), *map(f.lift, needs)])
     if also or not point.frame.written.isdisjoint(terms):
         scope = f.scope
     with f.inside(scope):
-        return _Reduction(point, term, also).result()
+        return _Reduction(point, siblings, also).results()
 
 
 def reduce_part(point: Point, term: Reduce, part: Value, parts: int) -> Value:
     """One of `parts` about equal parts of a reduction, cut along its outermost loop."""
-    reduction = _Reduction(point, term, None)
+    reduction = _Reduction(point, [term], None)
     axis = reduction.axes[0]
     extent = point.index(axis.extent)
     grain = reduction.width * CHAINS if axis is reduction.vector_axis else 1
     size = ceil_div(extent, grain * parts) * grain
     start = part * size
-    return reduction.result(start, most(start, least(start + size, extent)))
+    return reduction.results(start, most(start, least(start + size, extent)))[0]
 
 
 class _Reduction:
-    def __init__(self, point: Point, term: Reduce, also: Step | None) -> None:
-        self.point, self.term, self.also = point, term, also
-        self.axes = list(term.axes)
+    def __init__(self, point: Point, siblings: Sequence[Reduce], also: Step | None) -> None:
+        self.point, self.term, self.also = point, siblings[0], also
+        self.bodies = [x.body for x in siblings]
+        self.axes = list(self.term.axes)
         self.vector_axis: Var | None = None
         self.width = point.lanes.width if point.lanes else 1
         lanes = point.frame.machine.lanes
         long = [a for a in reversed(self.axes) if not isinstance(a.extent, int) or a.extent >= 4]
         if point.lanes is None and long:
-            self.vector_axis = min(long, key=lambda axis: scattered([term.body], axis, lanes))
+            self.vector_axis = min(long, key=lambda axis: scattered(self.bodies, axis, lanes))
             self.axes.sort(key=lambda axis: axis is self.vector_axis)
             self.width = lanes
-        self.identity = point.value(term.identity)
+        self.identity = point.value(self.term.identity)
 
-    def result(self, start: Int = 0, stop: Int | None = None) -> Value:
-        total = self._accurately(self.point, self.axes, start, stop)
-        return self._across(total, 1) if self.vector_axis else total
+    def results(self, start: Int = 0, stop: Int | None = None) -> list[Value]:
+        totals = self._accurately(self.point, self.axes, start, stop)
+        return [self._across(total, 1) for total in totals] if self.vector_axis else totals
 
     def _across(self, x: Value, lanes: int) -> Value:
         return across(self.term.function, self.term.dtype, x, lanes)
@@ -120,7 +127,7 @@ class _Reduction:
 
     def _accurately(
         self, point: Point, axes: Sequence[Var], first: Int = 0, stop: Int | None = None
-    ) -> Value:
+    ) -> list[Value]:
         f, axis = point.function, axes[0]
         stop = point.index(axis.extent) if stop is None else stop
         if (self.term.function, self.term.dtype) != ("add", F32) or self._steps(axes):
@@ -128,51 +135,53 @@ class _Reduction:
         rest = self._steps(axes[1:])
         piece = FLOAT32_STEPS // rest if rest else 1
         piece *= self.width * CHAINS if axis is self.vector_axis else 1
-        total = [f.constant(0, "double", self.width)]
-        with f.loop(first, stop, piece, total) as start:
+        totals = [f.constant(0, "double", self.width)] * len(self.bodies)
+        with f.loop(first, stop, piece, totals) as start:
             if rest:
-                part = self._plainly(point, axes, start, least(start + piece, stop))
+                parts = self._plainly(point, axes, start, least(start + piece, stop))
             else:
-                part = self._accurately(point.at({axis: start}), axes[1:])
-            total[0] += part.convert("fpext", "double")
-        return total[0].convert("fptrunc", "float")
+                parts = self._accurately(point.at({axis: start}), axes[1:])
+            for n, part in enumerate(parts):
+                totals[n] += part.convert("fpext", "double")
+        return [total.convert("fptrunc", "float") for total in totals]
 
-    def _plainly(self, point: Point, axes: Sequence[Var], start: Int, stop: Int) -> Value:
-        totals = [self.identity.spread(self.width)]
+    def _plainly(self, point: Point, axes: Sequence[Var], start: Int, stop: Int) -> list[Value]:
+        count = len(self.bodies)
+        totals = [self.identity.spread(self.width)] * count
         if (axis := self.vector_axis) is not None:
             wide = self.width * CHAINS
             long = not isinstance(axis.extent, int) or axis.extent >= 2 * wide
-            if long and not scattered([self.term.body], axis, wide):
-                totals.append(self.identity.spread(wide))
+            if long and not scattered(self.bodies, axis, wide):
+                totals += [self.identity.spread(wide)] * count
         self._loops(point, axes, start, stop, totals)
-        if len(totals) == 1:
-            return totals[0]
-        folded = self._across(totals[1], self.width)
-        return apply(self.term.function, self.term.dtype, totals[0], folded)
+        for n, chains in enumerate(totals[count:]):
+            folded = self._across(chains, self.width)
+            totals[n] = apply(self.term.function, self.term.dtype, totals[n], folded)
+        return totals[:count]
 
     def _loops(
         self, point: Point, axes: Sequence[Var], start: Int, stop: Int, totals: list[Value]
     ) -> None:
-        axis, *rest = axes
+        (axis, *rest), count = axes, len(self.bodies)
 
         def step(inside: Point) -> None:
             if rest:
                 self._loops(inside, rest, 0, inside.index(rest[0].extent), totals)
             else:
-                totals[0] = self._add(inside, totals[0])
+                totals[:count] = self._add(inside, totals[:count])
 
         if axis is self.vector_axis:
-            if len(totals) > 1:
-                wide = totals[1].lanes
+            if len(totals) > count:
+                wide = totals[count].lanes
                 end = stop - stop % wide
                 for inside in point.sweep(axis, wide, start, end, totals, whole=True):
-                    totals[1] = self._add(inside, totals[1])
+                    totals[count:] = self._add(inside, totals[count:])
                 if isinstance(axis.extent, int) and axis.extent % wide == 0:
                     return
                 start = end
             for inside in point.sweep(axis, self.width, start, stop, totals):
                 step(inside)
-        elif isinstance(count := points(axes), int) and count <= _UNROLLED_STEPS:
+        elif isinstance(steps := points(axes), int) and steps <= _UNROLLED_STEPS:
             assert isinstance(start, int) and isinstance(stop, int)
             for index in range(start, stop):
                 step(point.at({axis: index}))
@@ -180,10 +189,10 @@ class _Reduction:
             with point.function.loop(start, stop, 1, totals) as position:
                 step(point.at({axis: position}))
 
-    def _add(self, point: Point, total: Value) -> Value:
-        result = combine(point, self.term.function, total, self.term.body)
+    def _add(self, point: Point, totals: list[Value]) -> list[Value]:
+        results = list(map(partial(combine, point, self.term.function), totals, self.bodies))
         if self.also:
             self.also(point)
         if self.vector_axis is None or point.mask is None:
-            return result
-        return select(point.mask, result, total)
+            return results
+        return list(map(partial(select, point.mask), results, totals))

@@ -32,6 +32,9 @@ Nest = tuple[list[Var], tuple[Store, ...]]
 """A map kernel's axes and stores."""
 
 _MAX_PIECES = 32
+_MASKED_LANES, _MASKED_ROW = 16, 64
+"""With AVX-512, masking so short a row costs less than doing its edges apart. At a stride of 2,
+that holds for a quarter of the length."""
 
 
 def _divisions(roots: Any) -> int:
@@ -114,17 +117,20 @@ def split_at_seams(nest: Nest) -> list[Nest]:
     return [nest]
 
 
-def split_off_edges(nest: Nest) -> list[Nest]:
+def split_off_edges(nest: Nest, lanes: int) -> list[Nest]:
     """A window that slides along the last axis needs masks only where it meets the padding."""
     axes, stores = nest
     if not axes:
         return [nest]
     cuts = [
-        _turning_point(step, limits[0])
+        (step, _turning_point(step, limits[0]))
         for step, rest in _tests(stores, axes[-1])
         if free_variables([rest]) - set(axes) and (limits := bounds(rest))
     ]
-    parts = _cut(nest, axes[-1], cuts)
+    masking = axes[-1].extent * max((step * step for step, _ in cuts), default=1)
+    if lanes == _MASKED_LANES and isinstance(masking, int) and masking <= _MASKED_ROW:
+        return [nest]
+    parts = _cut(nest, axes[-1], [cut for _, cut in cuts])
     return parts if 0 < len(parts) <= 3 else [nest]
 
 
