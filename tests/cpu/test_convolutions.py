@@ -85,3 +85,13 @@ def test_the_phases_of_a_transposed_convolution(compile_for, filters):
         y, a, b = (torch.from_numpy(each).double() for each in (x, first, second))
         y = torch.conv_transpose2d(torch.conv_transpose2d(y, a, None, 2).relu(), b, None, 2)
         assert_close(engine(x), (y / 8).tanh().numpy(), 1e-5)
+
+
+@pytest.mark.parametrize(("groups", "filters", "side"), [(7, 28, 19), (2, 10, 5), (4, 56, 1)])
+def test_groups_of_a_small_row_major_image(compile_for, groups, filters, side):
+    x, w = randn(2, 28, side, side + 2), randn(filters, 28 // groups, 3, 3)
+
+    found = compile_for(lambda x: ops.conv(x, w, padding=1, groups=groups), x)(x)
+
+    image, weights = (torch.from_numpy(each).double() for each in (x, w))
+    assert_close(found, torch.conv2d(image, weights, None, 1, 1, 1, groups).numpy())

@@ -340,3 +340,20 @@ def test_two_sums_share_a_pass_over_a_band_of_rows(variant, shape):
         found = compiled(given, unset(*shape[:2]), unset(*shape), blocks=blocks)
         assert_close(found[1], (expected * rows).sum(-1))
         assert_close(found[2], expected)
+
+
+@pytest.mark.parametrize("dtype", [F32, I8])
+def test_long_runs_of_a_large_tensor_are_copied_whole(dtype):
+    rows, length = 259, 4099
+    i, j = variables(i=rows, j=length)
+    source, target = (
+        Tensor(0, rows, length + 5, dtype=dtype),
+        Tensor(1, rows, length + 2, dtype=dtype),
+    )
+    compiled = Compiled(MapKernel((i, j), (target.store(source(rows - 1 - i, j + 5), i, j + 2),)))
+    x = (randn(rows, length + 5) * 20).astype(dtype)
+
+    found = compiled(x, unset(rows, length + 2, dtype=dtype), blocks=61)[1]
+
+    assert "memcpy" in compiled.program.source
+    np.testing.assert_array_equal(found, np.pad(x[::-1, 5:], [(0, 0), (2, 0)], constant_values=77))

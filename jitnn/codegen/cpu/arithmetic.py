@@ -205,6 +205,8 @@ def cast(x: Value, source: DType, dtype: DType, machine: Machine) -> Value:
         if dtype in FLOATS:
             return x.convert("fpext" if dtype == F64 else "fptrunc", element)
         return _saturate(x, dtype)
+    if source == BOOL and dtype in FLOATS:
+        return select(x, x.function.constant(1, element), 0)
     if dtype in FLOATS:
         return x.convert("sitofp" if source in SIGNED else "uitofp", element)
     return x.resize(element, source in SIGNED)

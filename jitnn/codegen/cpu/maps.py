@@ -17,20 +17,22 @@ from jitnn.codegen.cpu.arithmetic import element_of
 from jitnn.codegen.cpu.builder import Int, ceil_div, least
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.loops import each_point, shared_points, shared_runs, vector_widths
-from jitnn.codegen.cpu.memory import read
+from jitnn.codegen.cpu.memory import UNCACHED, read
 from jitnn.codegen.cpu.microkernel import Matrix
 from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.rewrites import merge_axes, split_at_seams, split_last_axis, split_off_edges
 from jitnn.codegen.cpu.staging import Span, transpose
 from jitnn.codegen.cpu.windows import as_strip
 from jitnn.ir.dtypes import BOOL
-from jitnn.ir.index import Size, Var
+from jitnn.ir.index import Size, Var, stride
 from jitnn.ir.kernel import MapKernel, SerialKernel, Store
 from jitnn.ir.scalar import Load, Reduce
 from jitnn.ir.terms import substitute, walk
 
 _TILE_ROWS = _TILE_COLUMNS = 128
 _TURNS = 4
+_LONG_RUN = 1 << 12
+"""In bytes."""
 
 
 def _crossing(
@@ -80,6 +82,26 @@ def _map_in_tiles(
                     at.given(known).store(stores)
 
 
+def _long_copy(axes: Sequence[Var], stores: Sequence[Store]) -> Load | None:
+    """The source, if the stores only copy long runs of a tensor that is too large for a cache."""
+    if not axes or len(stores) != 1 or type(source := stores[0].value) is not Load or source.when:
+        return None
+    run, size = axes[-1].extent, stores[0].buffer.size
+    if not isinstance(run, int) or not isinstance(size, int):
+        return None
+    is_long = run * source.dtype.itemsize >= _LONG_RUN and size > UNCACHED and source.dtype != BOOL
+    runs_on = all(stride(x.offset, axes[-1]) == 1 for x in (source, stores[0]))
+    return source if is_long and runs_on else None
+
+
+def _copy(frame: Frame, axes: Sequence[Var], source: Load, store: Store) -> None:
+    """The C library can write whole cache lines without reading them first."""
+    for outer, start, stop in shared_runs(frame, axes, frame.machine.lanes):
+        point, size = outer.at({axes[-1]: start}), (stop - start) * source.dtype.itemsize
+        to, of = (point.address(x.buffer, x.offset) for x in (store, source))
+        frame.function.run("llvm.memcpy.p0.p0.i64", to, of, size, False)
+
+
 def map_kernel(frame: Frame, kernel: MapKernel) -> Size:
     work: Size = 0
     parts = split_at_seams((list(kernel.axes), kernel.stores))
@@ -89,6 +111,8 @@ def map_kernel(frame: Frame, kernel: MapKernel) -> Size:
     ):
         if crossing := _crossing(axes, stores, frame.machine.lanes):
             _map_in_tiles(frame, axes, stores, *crossing)
+        elif (source := _long_copy(axes, stores)) is not None:
+            _copy(frame, axes, source, stores[0])
         elif strip := as_strip(axes, stores, frame.machine.lanes):
             strip.emit(frame)
         else:
