@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitnn.devices.base import Device, Launch, Stream
-from jitnn.devices.cpu_compiler import LlvmCompiler, host_target, link
-from jitnn.devices.cpu_pool import POOLS, Cached, aligned_bytes, usable_cores
+from jitnn.devices.cpu_compiler import LlvmCompiler, link
+from jitnn.devices.cpu_host import Cached, host_target
+from jitnn.devices.cpu_pool import POOLS, aligned_bytes, usable_cores
 from jitnn.devices.cpu_routines import INSTRUCTION_WORDS, LAUNCH, STOP
 from jitnn.ir import deadline
 from jitnn.ir.arena import ALIGNMENT
@@ -120,7 +121,7 @@ class CpuDevice(Device):
             threads = usable_cores()
         if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
             raise OptionError(f"threads must be an int from 1 to {MAX_THREADS}, not {threads!r}")
-        host = host_target(threads)
+        host = host_target(threads, cached=cached)
         if features is not None and (missing := features - host.features):
             raise DeviceError(f"this processor lacks {', '.join(sorted(missing))}")
         self.target = host if features is None else host_target(threads, features)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import weakref
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jitnn.devices.base import Compiler
+from jitnn.devices.cpu_host import host, llvm
+from jitnn.devices.cpu_loader import Code, load
 from jitnn.ir.locks import Lock
 from jitnn.ir.target import CpuTarget
 
@@ -16,36 +17,12 @@ from jitnn.ir.target import CpuTarget
 _LOCK = Lock().held_across_forks()
 _LIBRARY_NUMBERS = itertools.count()
 _LIBRARIES_PER_LINKER = 32
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
-
-
-@cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm
 
 
 @lru_cache(1)
 def _linker(generation: int) -> Any:
     """A linker keeps some memory for each library it ever had, so it is replaced now and then."""
-    return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-
-
-def host_target(threads: int, features: frozenset[str] | None = None) -> CpuTarget:
-    """This machine, or with `features` a generic one of its family that has only those."""
-    llvm = _llvm()
-    triple = llvm.get_process_triple()
-    if features is not None:
-        return CpuTarget(triple, "generic", features, threads)
-    present = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
-    if triple.startswith("aarch64") and "linux" in triple:
-        # LLVM does not report this one.
-        has_dots = ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP
-        present |= {"dotprod"} if has_dots else set()
-    return CpuTarget(triple, llvm.get_host_cpu_name(), present, threads)
+    return llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class LlvmCompiler(Compiler):
@@ -59,21 +36,19 @@ class LlvmCompiler(Compiler):
     @cached_property
     def _features(self) -> str:
         # A processor's name implies features that a virtual machine may have turned off.
-        llvm = _llvm()
-        native = self.target.cpu == llvm.get_host_cpu_name() != "generic"
-        absent = {name for name, on in llvm.get_host_cpu_features().items() if native and not on}
+        absent = host().absent if self.target.cpu == host().cpu != "generic" else ()
         flags = [f"-{name}" for name in sorted(absent)]
         return ",".join(flags + [f"+{name}" for name in sorted(self.target.features)])
 
     @cached_property
     def identity(self) -> str:
-        version = _llvm().llvm_version_info
+        version = host().llvm_version
         return f"llvm {version} {self.target.triple} {self.target.cpu} {self._features}"
 
     @cached_property
     def _machine(self) -> Any:
         return (
-            _llvm()
+            llvm()
             .Target.from_triple(self.target.triple)
             .create_target_machine(
                 self.target.cpu, self._features, opt=2, reloc="pic", codemodel="small"
@@ -82,33 +57,28 @@ class LlvmCompiler(Compiler):
 
     def compile(self, source: str, *, has_variables: bool = False) -> bytes:
         """`has_variables` says that the text keeps values on the stack, not in registers."""
-        llvm = _llvm()
         with _LOCK:
             header = (  # On the first line, so that errors have the source's line numbers.
                 f'target datalayout = "{self._machine.target_data}" '
                 f'target triple = "{self.target.triple}" '
             )
             with (
-                llvm.create_context() as context,
-                llvm.parse_assembly(header + source, context) as module,
+                llvm().create_context() as context,
+                llvm().parse_assembly(header + source, context) as module,
             ):
                 module.verify()
                 if has_variables:
-                    passes = llvm.create_new_module_pass_manager()
+                    passes = llvm().create_new_module_pass_manager()
                     passes.add_sroa_pass()
                     passes.add_simplify_cfg_pass()
-                    tuning = llvm.create_pipeline_tuning_options()
-                    passes.run(module, llvm.create_pass_builder(self._machine, tuning))
+                    tuning = llvm().create_pipeline_tuning_options()
+                    passes.run(module, llvm().create_pass_builder(self._machine, tuning))
                 return bytes(self._machine.emit_object(module))
 
     def compile_edited(self, source: str) -> bytes:
         from jitnn.devices.cpu_isolation import compile_apart
 
         return compile_apart(self.target, source)
-
-
-class Code(dict[str, int]):
-    """The addresses of functions, which stay loaded while this is referenced."""
 
 
 def _unload(library: Any, linker: Any) -> None:
@@ -118,7 +88,9 @@ def _unload(library: Any, linker: Any) -> None:
 
 
 def link(binary: bytes, *names: str) -> Code:
-    builder = _llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
+    if (loaded := load(binary, names)) is not None:
+        return loaded
+    builder = llvm().JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name in names:
         builder.export_symbol(name)
     with _LOCK:

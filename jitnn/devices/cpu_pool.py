@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -14,12 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from jitnn.devices import cpu_routines
-from jitnn.devices.cpu_compiler import LlvmCompiler, host_target, link
+from jitnn.devices.cpu_compiler import LlvmCompiler, link
+from jitnn.devices.cpu_host import Cached, host_target
 from jitnn.ir.arena import ALIGNMENT
 from jitnn.ir.dtypes import Array
 from jitnn.ir.locks import Lock
-
-Cached = Callable[[str, Callable[[], bytes]], bytes]
 
 
 def aligned_bytes(size: int) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from jitnn.devices.cpu import CpuStream
-from jitnn.devices.cpu_pool import Cached
+from jitnn.devices.cpu_host import Cached
 from jitnn.ir.dtypes import Array
 from jitnn.ir.errors import OutOfMemoryError
 from jitnn.ir.plan import Choice, Visit

@@ -11,7 +11,7 @@ import jitnn
 from jitnn import ops
 from jitnn.codegen.cpu.narrow_groups import NarrowGroups
 from jitnn.devices import cpu
-from jitnn.devices.cpu_compiler import host_target
+from jitnn.devices.cpu_host import host_target
 from jitnn.ops.builder import op
 from jitnn.ops.rearranging import tile
 from jitnn.ops.sequences import running
@@ -137,7 +137,7 @@ def test_kernels_from_another_processor_or_other_weights_are_not_run(tmp_path, m
     engine.save(tmp_path / "engine")
     assert jitnn.load(tmp_path / "engine", trusted=True, **options).stats.kernels_compiled == 0
 
-    monkeypatch.setattr(cpu, "host_target", lambda threads: host_target(threads, frozenset()))
+    monkeypatch.setattr(cpu, "host_target", lambda threads, **_: host_target(threads, frozenset()))
     elsewhere = jitnn.load(tmp_path / "engine", trusted=True, **options)
 
     assert elsewhere.stats.kernels_compiled == 1

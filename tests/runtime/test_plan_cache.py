@@ -1,5 +1,6 @@
 """Plans in the disk cache: a later engine builds nothing, and never runs a stale or damaged one."""
 
+import platform
 import subprocess
 import sys
 import time
@@ -76,11 +77,13 @@ def test_a_later_process_imports_no_compiler(tmp_path):
 import sys, numpy, jitnn
 engine = jitnn.compile({str(site.path)!r}, device="cpu", cache={str(site.cache)!r})
 y = engine(numpy.ones((3, 70), "f4"))
-print(y.sum(), *(name in sys.modules for name in ("onnx", "jitnn.ops", "jitnn.codegen")))
+names = "onnx", "jitnn.ops", "jitnn.codegen", "llvmlite.binding"
+print(y.sum(), *(name in sys.modules for name in names))
 """
     first, second = (subprocess.check_output([sys.executable, "-c", script]).split() for _ in "12")
 
-    assert first[1:] == [b"True"] * 3 and second == [first[0], *[b"False"] * 3]
+    needs_llvm = str((sys.platform, platform.machine()) != ("linux", "x86_64")).encode()
+    assert first[1:] == [b"True"] * 4 and second == [first[0], *[b"False"] * 3, needs_llvm]
 
 
 def test_other_weights_or_options_get_plans_of_their_own(tmp_path):

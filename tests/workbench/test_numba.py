@@ -13,7 +13,8 @@ from jitnn import ops
 from jitnn.codegen.cpu import CpuGenerator
 from jitnn.codegen.cuda import CudaGenerator
 from jitnn.codegen.numba import NumbaGenerator
-from jitnn.devices.cpu_compiler import LlvmCompiler, host_target
+from jitnn.devices.cpu_compiler import LlvmCompiler
+from jitnn.devices.cpu_host import host_target
 from jitnn.devices.emulator.compilers import NumbaPtxCompiler
 from jitnn.devices.numba_compiler import NumbaCompiler
 from jitnn.devices.nvrtc import NvrtcCompiler
