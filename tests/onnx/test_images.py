@@ -160,6 +160,26 @@ def test_suppression_along_a_chain_of_overlaps(count):
     check_node("NonMaxSuppression", inputs, ["i8"])
 
 
+SUPPRESSION = """g (float[n, b, 4] boxes, float[n, c, b] scores, int64[1] most) => (int64[k, 3] y) {
+    y = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, iou, least)
+}"""
+
+
+@pytest.mark.usefixtures("either_form")
+def test_suppression_at_dynamic_sizes_and_limits(randn):
+    model = parsed(SUPPRESSION, iou=np.float32([0.2]), least=np.float32([-0.5]))
+    cases = [(2, 3, 90, 5), (1, 1, 1, 2**62), (1, 2, 700, 0), (3, 1, 50, 1), (1, 1, 40_001, 300)]
+    feeds = [
+        {
+            "boxes": abs(randn(n, b, 4)),
+            "scores": np.round(randn(n, c, b), 2),
+            "most": np.array([most]),
+        }
+        for n, c, b, most in cases
+    ]
+    check(model, *feeds)
+
+
 def test_a_dynamic_image_that_is_reshaped_to_a_fixed_shape(device, randn):
     model = parsed(
         """g (float[n, 6, h, w] x) => (float[1, 6, 3, 4] y) {
