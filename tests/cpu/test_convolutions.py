@@ -95,3 +95,14 @@ def test_groups_of_a_small_row_major_image(compile_for, groups, filters, side):
 
     image, weights = (torch.from_numpy(each).double() for each in (x, w))
     assert_close(found, torch.conv2d(image, weights, None, 1, 1, 1, groups).numpy())
+
+
+@pytest.mark.parametrize("width", [1, 7, 19, 32, 33, 64, 65])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_padding_never_wins_the_pooling_of_a_narrow_image(compile_for, width, stride):
+    x = -1 - abs(randn(2, 3, 5, width))
+    x[1, 1, 2, width // 2] = np.nan
+
+    found = compile_for(lambda x: ops.max_pool(x, 3, strides=stride, padding=1), x)(x)
+
+    np.testing.assert_array_equal(found, torch.max_pool2d(torch.from_numpy(x), 3, stride, 1))

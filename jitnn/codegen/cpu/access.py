@@ -27,12 +27,18 @@ def is_padded_load(term: Term) -> bool:
 
 
 def padded_load(point: Point, term: Select) -> Value:
-    """Where all lanes agree, choosing an address costs less than choosing a vector."""
+    """Where all lanes agree, choosing an address costs less than choosing a vector.
+
+    A row of one vector also chooses by the other conditions, whose masks then never change.
+    """
     x, fill = term.if_true, point.value(term.if_false)
     assert isinstance(x, Load)
-    fits = point.lanes and point.lanes.width <= memory.FILLED_LANES and x not in point.known
-    if fits and point.step(x.offset) == 1 and not point.signs(x.when)[1]:
-        return load(point, x, memory.filled(fill))
+    if (lanes := point.lanes) and lanes.width <= memory.FILLED_LANES and x not in point.known:
+        step, varying = point.step(x.offset), point.signs(x.when)[1]
+        is_short = lanes.active == lanes.var.extent and 2 * lanes.width <= memory.FILLED_LANES
+        if (step == 1 and not varying) or (step in (1, 2) and is_short):
+            loaded = load(point, x, memory.filled(fill))
+            return select(all_of(varying) < 0, loaded, fill) if varying else loaded
     return select(point.value(term.condition), point.value(x), fill)
 
 
