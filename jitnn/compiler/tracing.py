@@ -115,6 +115,7 @@ class StagedTrace:
     def _graph(self, first_serial: int) -> Graph:
         graph = Graph(self._read, first_serial)
         graph.branch = self._branch
+        graph.optional_kernels = self._builder.generator.optional_kernels
         graph.repeat = self._repeat if self._builder.keeps_loops else None
         return graph
 

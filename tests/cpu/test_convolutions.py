@@ -85,3 +85,24 @@ def test_the_phases_of_a_transposed_convolution(compile_for, filters):
         y, a, b = (torch.from_numpy(each).double() for each in (x, first, second))
         y = torch.conv_transpose2d(torch.conv_transpose2d(y, a, None, 2).relu(), b, None, 2)
         assert_close(engine(x), (y / 8).tanh().numpy(), 1e-5)
+
+
+@pytest.mark.parametrize(("groups", "filters", "side"), [(7, 28, 19), (2, 10, 5), (4, 56, 1)])
+def test_groups_of_a_small_row_major_image(compile_for, groups, filters, side):
+    x, w = randn(2, 28, side, side + 2), randn(filters, 28 // groups, 3, 3)
+
+    found = compile_for(lambda x: ops.conv(x, w, padding=1, groups=groups), x)(x)
+
+    image, weights = (torch.from_numpy(each).double() for each in (x, w))
+    assert_close(found, torch.conv2d(image, weights, None, 1, 1, 1, groups).numpy())
+
+
+@pytest.mark.parametrize("width", [1, 7, 19, 32, 33, 64, 65])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_padding_never_wins_the_pooling_of_a_narrow_image(compile_for, width, stride):
+    x = -1 - abs(randn(2, 3, 5, width))
+    x[1, 1, 2, width // 2] = np.nan
+
+    found = compile_for(lambda x: ops.max_pool(x, 3, strides=stride, padding=1), x)(x)
+
+    np.testing.assert_array_equal(found, torch.max_pool2d(torch.from_numpy(x), 3, stride, 1))

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+import jitnn
 from tests.onnx.models import Fixed, check, check_node, floats, ints, parsed
 
 TRANSFORMS = [
@@ -149,6 +150,7 @@ def test_suppression_with_ties_and_uneven_classes(device, randn, most, iou):
 
 
 @pytest.mark.parametrize("count", [1, 2, 41, 700])
+@pytest.mark.usefixtures("either_form")
 def test_suppression_along_a_chain_of_overlaps(count):
     """Each box overlaps only the next, so whether the last survives depends on all of them."""
     boxes = (
@@ -157,6 +159,35 @@ def test_suppression_along_a_chain_of_overlaps(count):
     scores = -np.arange(count, dtype="f4")
     inputs = [boxes[None, ::-1].copy(), scores[None, None, ::-1].copy(), ints(999), floats(0.1)]
     check_node("NonMaxSuppression", inputs, ["i8"])
+
+
+SUPPRESSION = """g (float[n, b, 4] boxes, float[n, c, b] scores, int64[1] most) => (int64[k, 3] y) {
+    y = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, iou, least)
+}"""
+
+
+@pytest.mark.usefixtures("either_form")
+def test_suppression_at_dynamic_sizes_and_limits(randn):
+    model = parsed(SUPPRESSION, iou=np.float32([0.2]), least=np.float32([-0.5]))
+    cases = [(2, 3, 90, 5), (1, 1, 1, 2**62), (1, 2, 700, 0), (3, 1, 50, 1), (1, 1, 40_001, 300)]
+    feeds = [
+        {
+            "boxes": abs(randn(n, b, 4)),
+            "scores": np.round(randn(n, c, b), 2),
+            "most": np.array([most]),
+        }
+        for n, c, b, most in cases
+    ]
+    check(model, *feeds)
+
+
+def test_the_cpu_suppresses_in_one_kernel(randn):
+    model = parsed(SUPPRESSION, iou=np.float32([0.2]), least=np.float32([-0.5]))
+    feed = {"boxes": abs(randn(1, 90, 4)), "scores": randn(1, 2, 90), "most": np.array([9])}
+
+    kernels = jitnn.compile(model, device="cpu").plan(feed).kernels
+
+    assert [kernel.name for kernel in kernels].count("k_suppress") == 1
 
 
 def test_a_dynamic_image_that_is_reshaped_to_a_fixed_shape(device, randn):

@@ -1,5 +1,6 @@
 """Plans in the disk cache: a later engine builds nothing, and never runs a stale or damaged one."""
 
+import platform
 import subprocess
 import sys
 import time
@@ -76,11 +77,13 @@ def test_a_later_process_imports_no_compiler(tmp_path):
 import sys, numpy, jitnn
 engine = jitnn.compile({str(site.path)!r}, device="cpu", cache={str(site.cache)!r})
 y = engine(numpy.ones((3, 70), "f4"))
-print(y.sum(), *(name in sys.modules for name in ("onnx", "jitnn.ops", "jitnn.codegen")))
+names = "onnx", "jitnn.ops", "jitnn.codegen", "llvmlite.binding"
+print(y.sum(), *(name in sys.modules for name in names))
 """
     first, second = (subprocess.check_output([sys.executable, "-c", script]).split() for _ in "12")
 
-    assert first[1:] == [b"True"] * 3 and second == [first[0], *[b"False"] * 3]
+    needs_llvm = str((sys.platform, platform.machine()) != ("linux", "x86_64")).encode()
+    assert first[1:] == [b"True"] * 4 and second == [first[0], *[b"False"] * 3, needs_llvm]
 
 
 def test_other_weights_or_options_get_plans_of_their_own(tmp_path):
@@ -172,6 +175,30 @@ def test_damage_to_any_entry_costs_only_time(tmp_path, damage):
         file.write_bytes(damage(contents))
         site.warm()
         file.write_bytes(contents)
+
+
+def test_large_weights_survive_damage_before_and_after_they_are_read(tmp_path):
+    """So large a file is mapped at first."""
+    weight = np.random.default_rng(0).standard_normal((70, 20_001), np.float32) / 8
+    model = parsed(PLAIN.replace("70] y", "20001] y"), w=weight)
+    site = Site(tmp_path)
+    site.reference = oracle(model)
+    onnx.save(model, site.path)
+    time.sleep(0.03)
+    site.warm()
+
+    def packed_weights():
+        return max(site.cache.iterdir(), key=lambda x: x.stat().st_size)
+
+    with packed_weights().open("r+b") as file:
+        file.seek(3_000_000)
+        file.write(b"damage")
+    site.warm()
+    with site.engine() as engine:
+        site.check(engine)
+        assert engine.stats.kernels_compiled == 0
+        packed_weights().write_bytes(b"")
+        site.check(engine)
 
 
 def test_a_model_too_large_for_the_cache_leaves_only_kernels(tmp_path, monkeypatch):
