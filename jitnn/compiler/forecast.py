@@ -31,6 +31,10 @@ class Guide(Protocol):
     @property
     def symbols(self) -> Sequence[int]: ...
 
+    @property
+    def is_speculating(self) -> bool:
+        """Whether it is at a place that the call may never come to."""
+
     def advance(self) -> Choice | None:
         """The next choice that has no stage for the call's sizes, if it meets one."""
 
@@ -43,9 +47,7 @@ class Place(NamedTuple):
 
 
 class Forecast:
-    def __init__(self, starts: Iterable[Place], speculates: bool) -> None:
-        """Unless it `speculates`, it keeps to the places that are certain."""
-        self._speculates = speculates
+    def __init__(self, starts: Iterable[Place]) -> None:
         self._pending: list[tuple[int, bool, int, Place]] = []
         self._arrivals = itertools.count()
         self._seen: defaultdict[Choice, set[tuple[int, ...]]] = defaultdict(set)
@@ -65,6 +67,10 @@ class Forecast:
     @property
     def symbols(self) -> Sequence[int]:
         return self.place.symbols
+
+    @property
+    def is_speculating(self) -> bool:
+        return not self.place.is_certain
 
     @property
     def is_decided(self) -> bool:
@@ -95,7 +101,7 @@ class Forecast:
         choice, symbols, seen = place.choice, tuple(place.symbols), self._seen[place.choice]
         if not place.is_certain:
             is_new = symbols not in seen and len(seen) < _MOST_VISITS
-            if not (self._speculates and is_new and choice.copies() <= _MOST_COPIES):
+            if not (is_new and choice.copies() <= _MOST_COPIES):
                 return
         seen.add(symbols)
         # Sides and bodies come before what follows them, so that one trace builds them all.

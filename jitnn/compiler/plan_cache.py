@@ -5,14 +5,13 @@ from __future__ import annotations
 import atexit
 import pickle
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 
 from jitnn.compiler import plan_format
 from jitnn.frontends.base import Provenance
 from jitnn.ir.calls import Call, Signature
 from jitnn.ir.locks import Lock
-from jitnn.ir.plan import Choice, Stage
+from jitnn.ir.plan import Choice, Prepare, Stage
 from jitnn.ir.sizes import Guard, SizeValues
 from jitnn.support.cache import DiskCache, cache_key
 
@@ -57,7 +56,7 @@ class PlanCache:
         stored = self._read("index", signature)
         return [] if stored is None else list(pickle.loads(stored))
 
-    def restore(self, call: Call, entry: Choice, prepare: Callable[[Stage], None]) -> Stage | None:
+    def restore(self, call: Call, entry: Choice, prepare: Prepare) -> Stage | None:
         """Adds a stored first stage that serves the call to `entry`, with all that follows it."""
         size_of = SizeValues(call.symbols)
         guards = next(filter(size_of.satisfy, self._index(call.signature)), None)
@@ -66,7 +65,7 @@ class PlanCache:
         try:
             first = plan_format.load(data, entry, self._cache)
             for stage in Choice(0, stages=[first]).reachable():
-                prepare(stage)
+                prepare(stage, stage is first)
         except plan_format.DamagedEntry:
             return None
         entry.stages.append(first)

@@ -15,7 +15,7 @@ from jitnn.ir.calls import Call, Signature
 from jitnn.ir.errors import DeadlineError
 from jitnn.ir.index import Symbol
 from jitnn.ir.locks import TaskLock
-from jitnn.ir.plan import Choice, Stage
+from jitnn.ir.plan import Choice, Prepare, Stage
 from jitnn.support.garbage import collecting_rarely
 from jitnn.support.progress import progress
 from jitnn.support.recent import Recent
@@ -35,11 +35,8 @@ class Planner:
 
     make_tracer: Callable[[Planner], WholeTracer]
     open_store: Callable[[Planner], PlanCache | None]
-    prepare: Callable[[Stage], None]
-    """Makes a stage ready to run, before any call can reach it."""
+    prepare: Prepare
     keep_wide: frozenset[str]
-    speculates: bool
-    """Whether it builds ahead the stages that a call's data may or may not lead to."""
     keeps_loops: bool = True
 
     def __post_init__(self) -> None:
@@ -113,7 +110,7 @@ class Planner:
         self._build_from(call, trace.built)
 
     def _build_from(self, call: Call, starts: Sequence[Place]) -> Forecast:
-        forecast = Forecast(starts, self.speculates)
+        forecast = Forecast(starts)
         while (choice := forecast.advance()) is not None:
             with self._adding(call, choice, forecast) as trace:
                 if trace is None:
@@ -121,7 +118,7 @@ class Planner:
                 try:
                     self._run(trace, call)
                 except Exception as error:  # Of any kind, since a model's own code may raise it.
-                    if forecast.place.is_certain or isinstance(error, DeadlineError):
+                    if not forecast.is_speculating or isinstance(error, DeadlineError):
                         raise
                     forecast.give_up(trace.guards)
         return forecast

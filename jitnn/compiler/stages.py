@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from jitnn.compiler.edits import Edit, apply_edits
 from jitnn.ir.graph import TensorType
 from jitnn.ir.kernel import Generator
-from jitnn.ir.plan import Choice, PlannedKernel, Stage
+from jitnn.ir.plan import Choice, PlannedKernel, Prepare, Stage
 from jitnn.ir.sizes import SizeScope, SizeValues
 from jitnn.ops import Tensor
 from jitnn.ops.state import Append
@@ -25,8 +25,7 @@ Tune = Callable[[list[PlannedKernel], SizeValues], list[PlannedKernel]]
 class StageBuilder:
     generator: Generator
     settings: Settings
-    prepare: Callable[[Stage], None]
-    """Makes a stage ready to run, before any call can reach it."""
+    prepare: Prepare
     tune: Tune | None = None
     keeps_loops: bool = True
     """Otherwise they are all unrolled."""
@@ -47,7 +46,7 @@ class StageBuilder:
 
     def publish(self, choice: Choice, stage: Stage) -> None:
         apply_edits(self.edits, choice, stage)
-        self.prepare(stage)
+        self.prepare(stage, choice.after is None)
         choice.stages.append(stage)
         # A model may tie each stage to one size. The first stay, as those of declared ranges must.
         if len(choice.stages) > 2 * _KEPT_STAGES:

@@ -23,7 +23,7 @@ from jitnn.compiler.in_place import update_in_place
 from jitnn.compiler.stages import StageBuilder
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, I64, Array
-from jitnn.ir.errors import ShapeError
+from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ir.graph import TensorType, topological
 from jitnn.ir.index import Size, Symbol
 from jitnn.ir.plan import (
@@ -52,9 +52,8 @@ _BATCHES = (16, 4)
 """On a GPU, a small body that only counts also gets stages that make this many trips at once."""
 _SMALL_BODY = 12
 """In launches."""
-_SIDE_SERIALS = 1 << 16
-"""Serials name the streams of random numbers, and a trace that skips the sides must not reuse
-theirs."""
+_MOST_SPECULATIVE_TRIPS = 256
+"""That a trace unrolls for places that no call may come to. More wait for a call that does."""
 
 
 class Diverted(BaseException):
@@ -83,6 +82,7 @@ class StagedTrace:
         self._builder, self._guide = builder, guide
         self._way, self._depth = wanted.way(), 0
         self._scope = SizeScope(guide.symbols, names)
+        self._speculative_trips = 0
         self.built: list[Place] = []
         """Where it has added stages."""
 
@@ -117,7 +117,13 @@ class StagedTrace:
         graph.branch = self._branch
         graph.optional_kernels = self._builder.generator.optional_kernels
         graph.repeat = self._repeat if self._builder.keeps_loops else None
+        graph.before_unrolled_trip = self._count_trip
         return graph
+
+    def _count_trip(self) -> None:
+        self._speculative_trips += self._guide.is_speculating and self._existing() is None
+        if self._speculative_trips > _MOST_SPECULATIVE_TRIPS:
+            raise UnsupportedError("the loop is too long to unroll ahead of a call")
 
     # The way through the plan
 
@@ -220,7 +226,6 @@ class StagedTrace:
             self._join(branch, results)
             roll_back()
             self._frame, self._depth, self._way = frame, depth, self._way[: depth + 1]
-        frame.graph.skip_serials(_SIDE_SERIALS)
         first, frame.registers = frame.registers, frame.registers + len(choice.answer.types)
         return self._inputs(choice.answer.types, first)
 
@@ -266,13 +271,14 @@ class StagedTrace:
         end = stage.exit
         assert isinstance(end, TripEnd)
         is_steady = self._choice is first is end.again.target and not end.has_condition
+        is_steady &= len(end.again.sizes) == 1  # A state that doubles would in a batch's code too.
         if not self._builder.settings.is_gpu:
             stage = update_in_place(stage)
         elif is_steady and loop.most is not None and len(stage.kernels) <= _SMALL_BODY:
             for trips in _BATCHES:
                 if not isinstance(loop.most, int) or trips <= loop.most:
                     end.batches.append(self._last_stage_of_trips(loop, start, types, trips))
-                    self._builder.prepare(end.batches[-1])
+                    self._builder.prepare(end.batches[-1], False)
         self._publish(stage)
 
     def _last_stage_of_trips(

@@ -93,9 +93,7 @@ class Runner:
             frozenset(options.keep_wide),
         )
         make_tracer = partial(_tracer, model, options, self.target, self.tune, self.edits)
-        # Under a limit, the weights of a side that no call takes could force the others to stream.
-        speculates = scheduler.memory.limit is None
-        self._planner = Planner(make_tracer, open_store, scheduler.prepare, keep_wide, speculates)
+        self._planner = Planner(make_tracer, open_store, scheduler.prepare, keep_wide)
         cached = DiskCache(options.cache_folder).cached
         self._executor = Executor(scheduler, cached, options.loop_timeout)
         self._widening = Lock()

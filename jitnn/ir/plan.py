@@ -440,3 +440,7 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<plan of {len(self.kernels)} launches>"
+
+
+Prepare = Callable[[Stage, bool], None]
+"""Makes a stage ready to run, before any call can reach it. It is told if that is the first."""

@@ -87,6 +87,8 @@ class Graph:
         condition is read."""
         self.optional_kernels: frozenset[type[Kernel]] = frozenset()
         """Those of the code generator that the graph is traced for."""
+        self.before_unrolled_trip: Callable[[], None] = lambda: None
+        """May raise, if the work is not worth it."""
         self.recorder: Recorder | None = None
         """Set while the model is traced to be stored, and not for a plan."""
         self.origins: tuple[Origin, ...] | None = None
@@ -112,9 +114,6 @@ class Graph:
 
     def next_serial(self) -> int:
         return next(self._serials)
-
-    def skip_serials(self, count: int) -> None:
-        self._serials = itertools.count(self.next_serial() + count)
 
     def checkpoint(self) -> Callable[[], None]:
         """Gives a function that forgets all later values, whose guards need not hold any more."""

@@ -78,6 +78,7 @@ class Loop:
         with holding(lambda: [state, rows]):
             while True:
                 deadline.check()
+                current_graph().before_unrolled_trip()
                 with self.own_work():
                     require_unrollable(len(rows) + 1)
                     given = first + len(rows), state, [row_at(x, len(rows)) for x in self.scanned]

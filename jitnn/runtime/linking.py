@@ -94,6 +94,8 @@ class LinkedPlan:
     def close(self) -> None:
         self._buffers.close()
 
+    is_speculating = False
+
     @property
     def symbols(self) -> list[int]:
         """At the choice that `advance` gave."""

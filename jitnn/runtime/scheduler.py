@@ -13,7 +13,7 @@ from jitnn.devices.base import CallerOutOfMemory, Device, Stream
 from jitnn.ir.arena import ALIGNMENT, aligned
 from jitnn.ir.errors import JitnnError, OutOfMemoryError
 from jitnn.ir.kernel import Program
-from jitnn.ir.locks import is_free_to_wait
+from jitnn.ir.locks import TaskLock, is_free_to_wait
 from jitnn.ir.plan import Role, Slot, Stage
 from jitnn.ir.sizes import SizeValues, fixed
 from jitnn.runtime.binding import Binding
@@ -69,6 +69,8 @@ class Scheduler:
         self._streaming: StreamingContext | None = None
         self._weight_slots: dict[Hashable, Slot] = {}
         """Of all stages, on a device with memory of its own."""
+        self._lacks_weights: weakref.WeakSet[Stage] = weakref.WeakSet()
+        self._providing = TaskLock()
         self._kernel_users, self._weight_users = Retention[tuple[str, str]](), Retention[Hashable]()
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self._closed = False
@@ -81,7 +83,7 @@ class Scheduler:
         if self._closed:
             raise JitnnError("the engine is closed")
 
-    def prepare(self, stage: Stage) -> None:
+    def prepare(self, stage: Stage, is_first: bool) -> None:
         """Compile the stage's kernels, meanwhile putting its weights on the device."""
         programs = {kernel.program.source: kernel.program for kernel in stage.kernels}
         if self.device.runs:
@@ -90,22 +92,31 @@ class Scheduler:
         with self.library.compiling(new):
             if not self.device.runs:
                 return
-            weights = stage.slots[Role.WEIGHT]
-            stays_on_host = self.device.shares_host_memory and self._budget is None
-            read = self.weights.read_ahead(weights if stays_on_host else ())
-            try:
-                with self.gate:
-                    self.require_open()
-                    if not self.device.shares_host_memory:
-                        self._weight_slots |= {slot.key: slot for slot in weights}
-                    if self._budget is None:
-                        self.weights.provide(weights, read)
-            except OutOfMemoryError as error:
-                self._start_streaming(error)
+            # On a GPU, the weights of a side that no call takes could force the others to stream.
+            if is_first or self.device.shares_host_memory:
+                self._provide_weights(stage)
+            else:
+                self.weights.check_stored(stage.slots[Role.WEIGHT])
+                self._lacks_weights.add(stage)
         for program in new:
             binary, shared = self.library.binary(program), program.shared_bytes
             self.functions[program.source] = self.device.load(binary, program.name, shared)
         self.stats.peak_device_bytes = self.memory.peak_bytes
+
+    def _provide_weights(self, stage: Stage) -> None:
+        weights = stage.slots[Role.WEIGHT]
+        stays_on_host = self.device.shares_host_memory and self._budget is None
+        read = self.weights.read_ahead(weights if stays_on_host else ())
+        try:
+            with self.gate, self._providing:
+                self.require_open()
+                if not self.device.shares_host_memory:
+                    self._weight_slots |= {slot.key: slot for slot in weights}
+                if self._budget is None:
+                    self.weights.provide(weights, read)
+        except OutOfMemoryError as error:
+            self._start_streaming(error)
+        self._lacks_weights.discard(stage)
 
     def _retain(self, stage: Stage, programs: Mapping[str, Program]) -> None:
         """Keep what the stage uses for as long as it lives, and drop what dead ones have left."""
@@ -127,6 +138,8 @@ class Scheduler:
 
     def placement(self, stage: Stage, symbols: Sequence[int], on_device: bool) -> Placement:
         """`on_device` says that the inputs and outputs are arrays in the device's own memory."""
+        if stage in self._lacks_weights:
+            self._provide_weights(stage)
         if self._budget is not None:
             with self.gate.alone():
                 self._review_memory(stage, symbols)

@@ -54,6 +54,12 @@ class WeightStore:
         jobs = {x: pool.submit(partial(_contents, x), 0, None) for x in missing}
         return {slot: job.result() for slot, job in jobs.items()}
 
+    def check_stored(self, slots: Iterable[Slot]) -> None:
+        """Reads those from the disk cache, so that damage shows while a plan can be built anew."""
+        for slot in slots:
+            if slot.source is None and not slot.is_state and slot.key not in self.addresses:
+                _contents(slot)
+
     def provide(self, slots: Iterable[Slot], read: Mapping[Slot, Array] = {}) -> None:
         slots = list(slots)
         missing = {slot.key: slot for slot in slots if slot.key not in self.addresses}

@@ -274,11 +274,67 @@ def test_a_saved_engine_has_the_kernels_of_both_sides(tmp_path, randn):
     assert loaded.stats.kernels_compiled == 0
 
 
-def test_under_a_memory_limit_only_the_taken_side_has_weights_on_the_gpu(gpu_device, randn):
+@pytest.mark.parametrize("limit", [None, 1 << 24])
+def test_only_the_taken_side_has_weights_on_the_gpu(gpu_device, randn, limit):
     weights = {"a": randn(300, 300), "b": randn(300, 300)}
     model = chain(1, "r = MatMul(X, a)", "r = MatMul(X, b)", size=300, **weights)
-    engine = jitnn.compile(model, device=gpu_device, memory_limit=1 << 24)
+    engine = jitnn.compile(model, device=gpu_device, memory_limit=limit)
+    kernels = engine.stats.kernels_compiled
 
     agrees(engine, model, {"x0": randn(300), "flags": np.array([True])})
     assert weights["a"].nbytes <= engine.stats.bytes_to_device < 2 * weights["a"].nbytes
     agrees(engine, model, {"x0": randn(300), "flags": np.array([False])})
+    assert engine.stats.kernels_compiled == kernels
+
+
+def test_random_numbers_depend_on_neither_earlier_calls_nor_other_nodes():
+    model = parsed(
+        f"""g (float[n] x, bool p, bool q) => (float[8] a, float[8] b, float[?] kept) {{
+            {either("e", "p", "r = Exp(x)", "r = Neg(x)")}
+            {either("s", "q", "r = Sin(e)", "r = Cos(e)")}
+            a = RandomUniform<shape=[8]>()
+            least = ReduceMin<keepdims=0>(a)
+            keep = Greater(s, least)
+            kept = Compress(s, keep)
+            b = RandomUniform<shape=[8]>()
+        }}"""
+    )
+
+    def drawn_last(*calls):
+        engine = jitnn.compile(model, device="cpu", cache=False)
+        for size, holds in calls:
+            feed = {"x": np.ones(size, np.float32), "p": np.array(holds), "q": np.array(holds)}
+            found = engine.run(feed | {"jitnn.seed": np.array(7, np.uint64)})
+        return [*found["a"], *found["b"]]
+
+    first = drawn_last((5, True))
+    assert len(set(first)) == 16
+    assert drawn_last((1, False), (5, True)) == drawn_last((5000, True), (5, False)) == first
+
+
+def test_a_long_unrolled_loop_waits_for_a_call_that_reaches_it(randn, built):
+    gathering = """none = SequenceEmpty()
+        all = Loop(many, , none) <body = c (int64 i, bool on, seq(float) s) => (bool on, t) {
+            t = SequenceInsert(s, X)
+        }>
+        r = ConcatFromSequence<axis=0>(all)"""
+    model = chain(1, "r = Neg(X)", gathering, size=2, many=np.array(300))
+    engine = jitnn.compile(model, device="cpu", cache=False)
+
+    assert len(built) == 2
+    agrees(engine, model, *flagged(randn(2), 1, 1))
+    assert len(built) == 3
+
+
+def test_a_state_that_doubles_is_not_batched_on_the_gpu(gpu_device, randn, built):
+    model = parsed(
+        """g (float[n] x, int64 trips) => (float[?] y) {
+            y = Loop(trips, , x) <body = b (int64 i, bool on, float[?] v) => (bool on, float[?] u) {
+                u = Concat<axis=0>(v, v)
+            }>
+        }"""
+    )
+    engine = jitnn.compile(model, device=gpu_device, cache=False)
+
+    agrees(engine, model, {"x": randn(3), "trips": np.array(5)})
+    assert not any(getattr(stage.exit, "batches", ()) for stage in built)

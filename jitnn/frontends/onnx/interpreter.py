@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -43,9 +44,14 @@ class Interpreter:
         """The kind and the place of the current node."""
         return self._nodes[-1].kind, self._nodes[-1].place
 
+    def stream(self, seed: bytes = b"") -> int:
+        """The number of the current node's stream of random numbers, the same in every trace."""
+        path = repr([node.outputs for node in self._nodes]).encode()
+        return int.from_bytes(hashlib.blake2b(path + seed, digest_size=8).digest())
+
     def closure(self, body: Body) -> Closure:
         captured = {name: self._lookup(name) for name in body.captured}
-        node, stream = self._nodes[-1], current_graph().next_serial() << 32
+        node, stream = self._nodes[-1], self.stream()
 
         def call(trip: Tensor, arguments: Sequence[Traced]) -> list[Traced]:
             inner = copy.copy(self)

@@ -12,16 +12,13 @@ from jitnn import ops
 from jitnn.frontends.onnx.interpreter import Interpreter
 from jitnn.frontends.onnx.registry import operator
 from jitnn.frontends.onnx.types import one_number, scalar
-from jitnn.ir.dtypes import BOOL, F32, U32, DType
+from jitnn.ir.dtypes import BOOL, F32, DType
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor, random
-from jitnn.ops.builder import current_graph
 
 
 def _key(*, seed: float = 0.0, interpreter: Interpreter) -> Tensor:
-    """Each use gets a stream of its own, as each trip of a loop needs."""
-    stream = int(np.float32(seed).view(U32)) << 32 | current_graph().next_serial()
-    return random.mixed(interpreter.seed) ^ stream
+    return random.mixed(interpreter.seed) ^ interpreter.stream(np.float32(seed).tobytes())
 
 
 _drawing = partial(operator, forwards=_key)
