@@ -21,6 +21,8 @@ Result = dict[str, Any]
 """A `status` of "ok", "wrong", "failed" or "unavailable", with figures or a `reason`."""
 
 _STARTS = 3
+_SECONDS_TO_FILL_CACHES = 3
+"""A contender may write its cache in the background, and a worker is killed without notice."""
 _SECONDS_FOR_TIMING = 30
 """No build may use the end of a part's time, which is kept for those that are built."""
 
@@ -95,6 +97,8 @@ class Race:
                     each(begin)
                     if start or not warm:
                         each(take_turn)
+                    else:
+                        time.sleep(_SECONDS_TO_FILL_CACHES)
                 self.close()
         else:
             each(begin)
