@@ -96,7 +96,7 @@ class Scheduler:
             if is_first or self.device.shares_host_memory:
                 self._provide_weights(stage)
             else:
-                self.weights.check_stored(stage.slots[Role.WEIGHT])
+                self.weights.hold_stored(stage.slots[Role.WEIGHT])
                 self._lacks_weights.add(stage)
         for program in new:
             binary, shared = self.library.binary(program), program.shared_bytes
@@ -368,7 +368,7 @@ class Scheduler:
             self._weight_slots.clear()
             self._placements.clear()
             self._footprints.clear()
-            self.weights.release()
+            self.weights.close()
             self.memory.close()
             self.pinned.close()
 

@@ -41,6 +41,7 @@ class WeightStore:
         self.addresses: dict[Hashable, int] = {}
         """By slot key."""
         self._on_host: dict[Hashable, Array] = {}
+        self._held: dict[Hashable, Array] = {}
         self._blocks: dict[Block, set[Hashable]] = {}
         """Each with the keys of the weights in it."""
 
@@ -54,11 +55,15 @@ class WeightStore:
         jobs = {x: pool.submit(partial(_contents, x), 0, None) for x in missing}
         return {slot: job.result() for slot, job in jobs.items()}
 
-    def check_stored(self, slots: Iterable[Slot]) -> None:
-        """Reads those from the disk cache, so that damage shows while a plan can be built anew."""
+    def hold_stored(self, slots: Iterable[Slot]) -> None:
+        """Copies those of the disk cache until their upload, so that damage to it shows now."""
         for slot in slots:
             if slot.source is None and not slot.is_state and slot.key not in self.addresses:
-                _contents(slot)
+                if slot.key not in self._held:
+                    self._held[slot.key] = _contents(slot).copy()
+                assert slot.contents is not None
+                held = weakref.ref(self._held[slot.key])
+                slot.contents = partial(_placed_or_made, held, slot.contents)
 
     def provide(self, slots: Iterable[Slot], read: Mapping[Slot, Array] = {}) -> None:
         slots = list(slots)
@@ -94,6 +99,7 @@ class WeightStore:
         """No plan may still use the weight."""
         self.addresses.pop(key, None)
         self._on_host.pop(key, None)
+        self._held.pop(key, None)
         self._memory.count(key, 0)
         for block, keys in list(self._blocks.items()):
             keys.discard(key)
@@ -107,6 +113,10 @@ class WeightStore:
             self._memory.count(self._on_host.popitem()[0], 0)
         while self._blocks:
             self._memory.release(self._blocks.popitem()[0])
+
+    def close(self) -> None:
+        self._held.clear()
+        self.release()
 
     def _upload(self, slots: list[Slot]) -> None:
         """Two pinned buffers take turns, so that packing one weight overlaps copying the last."""
@@ -140,6 +150,8 @@ class WeightStore:
             on_failure.pop_all()
         self._blocks[block] = set(addresses)
         self.addresses.update(addresses)
+        for key in addresses:
+            self._held.pop(key, None)
 
 
 def write_weight(slot: Slot, pool: Pool) -> Block:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitnn.support import IMPORTED_AT
 from jitnn.support.cache import DiskCache, cache_key
 
 _SECOND = 1_000_000_000
@@ -80,6 +81,8 @@ def code_digest(cache: DiskCache | None = None, package: str = _PACKAGE) -> str:
             found = cache.cached(f"code in {package} {[*map(tuple, stamps)]}", digest)
         else:
             found = digest()
+        if any(IMPORTED_AT < stamp.changed < since for stamp in stamps):
+            found = os.urandom(8)  # This process may be running the code from before that edit.
         _CODE_DIGESTS[package] = found.hex()[:16]
     return _CODE_DIGESTS[package]
 

@@ -127,19 +127,25 @@ class FileImage:
             with suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
             with suppress(OSError, RuntimeError):  # No thread starts while Python shuts down.
-                self._map(memory.ctypes.data + -memory.ctypes.data % _HUGE_PAGE)
+                self._map(memory)
         return memory
 
-    def _map(self, address: int) -> None:
+    def _map(self, memory: Array) -> None:
+        address = memory.ctypes.data + -memory.ctypes.data % _HUGE_PAGE
         if self._descriptor is None:
             self._descriptor = _lease(self._file, self._size)
             _LEASED.add(self)
-            timer = threading.Timer(_DELAY_SECONDS, self.detach)
-            timer.daemon = True
-            timer.start()
+            # Unlike an event, a bare lock is safe to use from the garbage collector.
+            (in_use := threading.Lock()).acquire()
+            weakref.finalize(memory, in_use.release).atexit = False
+            threading.Thread(target=self._detach_soon, args=[in_use], daemon=True).start()
         flags = mmap.MAP_PRIVATE | _MAP_FIXED
         _checked("mmap", address, self._size, mmap.PROT_READ, flags, self._descriptor, 0)
         self._mapped = []
+
+    def _detach_soon(self, in_use: threading.Lock) -> None:
+        in_use.acquire(timeout=_DELAY_SECONDS)
+        self.detach()
 
     def detach(self) -> None:
         """Copies what is still mapped, and gives up the lease. Without the memory, both stay."""

@@ -108,3 +108,15 @@ def test_a_forked_child_inherits_copies(path, image):
     if (child := os.fork()) == 0:
         os._exit(int(is_mapped(path) or not are_intact(parts)))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.usefixtures("_stays_mapped")
+def test_the_lease_and_its_thread_end_with_the_last_part(image):
+    before = set(threading.enumerate())
+    part = image.read(0, 100)
+    (thread,) = set(threading.enumerate()) - before
+
+    del part
+    thread.join(60)
+
+    assert not thread.is_alive() and image not in file_image._LEASED

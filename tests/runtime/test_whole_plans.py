@@ -338,3 +338,45 @@ def test_a_state_that_doubles_is_not_batched_on_the_gpu(gpu_device, randn, built
 
     agrees(engine, model, {"x": randn(3), "trips": np.array(5)})
     assert not any(getattr(stage.exit, "batches", ()) for stage in built)
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (
+            17,
+            """all = SplitToSequence(x)
+            each = SequenceMap<body = b (float[1, 3, 2] a) => (z) { z = RandomUniformLike(a) }>(all)
+            y = ConcatFromSequence<axis=0>(each)""",
+        ),
+        (
+            8,
+            """y = Scan<num_scan_inputs=1,
+                body = b (float[2] a) => (float[2] z) { z = RandomUniformLike(a) }>("", x)""",
+        ),
+    ],
+)
+def test_each_run_of_a_body_draws_its_own_random_numbers(opset, nodes):
+    model = parsed(f"g (float[2, 3, 2] x) => (float[2, 3, 2] y) {{ {nodes} }}", opset)
+    feed = {"x": np.zeros((2, 3, 2), np.float32), "jitnn.seed": np.array(7, np.uint64)}
+
+    assert len(np.unique(jitnn.compile(model, device="cpu").run(feed)["y"])) == 12
+
+
+def test_an_untaken_side_outlives_the_cache(gpu_device, randn, tmp_path):
+    weights = {"a": randn(300, 300), "b": randn(300, 300)}
+    model = chain(1, "r = MatMul(X, a)", "r = MatMul(X, b)", size=300, **weights)
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    time.sleep(0.05)  # A file that is newer than that is not cached.
+    then, otherwise = ({"x0": randn(300), "flags": np.array([x])} for x in (True, False))
+    with jitnn.compile(path, device=gpu_device, cache=tmp_path / "cache") as first:
+        first.run(then)
+
+    engine = jitnn.compile(path, device=gpu_device, cache=tmp_path / "cache")
+    agrees(engine, model, then)
+    large = [x for x in (tmp_path / "cache").iterdir() if x.stat().st_size > 2 * 300 * 300 * 4]
+    for entry in large:
+        entry.write_bytes(b"")
+
+    assert large
+    agrees(engine, model, otherwise)

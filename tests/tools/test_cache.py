@@ -141,12 +141,13 @@ def test_an_impossible_folder_only_costs_compiles(tmp_path):
 def test_the_remembered_digest_of_the_code_follows_its_contents(tmp_path, monkeypatch):
     cache = DiskCache(tmp_path / "cache")
 
-    def digest_in_a_new_process(package, text=None):
+    def digest_in_a_new_process(package, text=None, imported_at=None):
         if text is not None:
             (tmp_path / package / "inner").mkdir(parents=True, exist_ok=True)
             (tmp_path / package / "inner" / "module.py").write_text(text)
             time.sleep(0.03)  # A file that is newer than that could still change unseen.
         monkeypatch.setattr(digests, "_CODE_DIGESTS", {})
+        monkeypatch.setattr(digests, "IMPORTED_AT", imported_at or time.time_ns())
         return digests.code_digest(cache, str(tmp_path / package))
 
     first = digest_in_a_new_process("a", "x = 1")
@@ -154,3 +155,5 @@ def test_the_remembered_digest_of_the_code_follows_its_contents(tmp_path, monkey
         patch.setattr(digests, "open", None, raising=False)
         assert digest_in_a_new_process("a") == first
     assert digest_in_a_new_process("b", "x = 1") == first != digest_in_a_new_process("a", "x = 2")
+    before_the_edit = time.time_ns() - 20_000_000
+    assert digest_in_a_new_process("b", "x = 1", before_the_edit) != first

@@ -34,6 +34,7 @@ class Interpreter:
         """See `Model.trace_left_padded`."""
         self._frames: list[tuple[Body, dict[str, Traced]]] = []
         self._nodes: list[Node] = []
+        self._repeats: tuple[int, ...] = ()
 
     def live_values(self) -> list[Tensor]:
         values = [value for _, frame in self._frames for value in frame.values()]
@@ -46,8 +47,14 @@ class Interpreter:
 
     def stream(self, seed: bytes = b"") -> int:
         """The number of the current node's stream of random numbers, the same in every trace."""
-        path = repr([node.outputs for node in self._nodes]).encode()
+        path = repr([*(node.outputs for node in self._nodes), self._repeats]).encode()
         return int.from_bytes(hashlib.blake2b(path + seed, digest_size=8).digest())
+
+    def repeated(self, number: int) -> Interpreter:
+        """For one of several runs of the same body, which each draw random numbers of their own."""
+        inner = copy.copy(self)
+        inner._repeats = (*self._repeats, number)
+        return inner
 
     def closure(self, body: Body) -> Closure:
         captured = {name: self._lookup(name) for name in body.captured}

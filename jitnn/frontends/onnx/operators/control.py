@@ -172,13 +172,18 @@ def scan(
     if opset >= 9:
         return _scan(*tensors, **attributes)
     # Opset 8 scans each row of a batch by itself.
-    with attributes["interpreter"].own_work():
+    interpreter = attributes.pop("interpreter")
+    with interpreter.own_work():
         if inputs[0] is not None:
             raise UnsupportedError("its sequence_lens input is not supported")
         _check_tensors(inputs[1:], 1)
         rows = [[x[row] for x in tensors[1:]] for row in range(trip_count(tensors[1].shape[0]))]
-    results = [_scan(*row, scan_input_directions=directions, **attributes) for row in rows]
-    with attributes["interpreter"].own_work():
+    attributes["scan_input_directions"] = directions
+    results = [
+        _scan(*row, interpreter=interpreter.repeated(number), **attributes)
+        for number, row in enumerate(rows)
+    ]
+    with interpreter.own_work():
         return tuple(map(ops.stack, zip(*results, strict=True)))
 
 
@@ -193,5 +198,5 @@ def sequence_map(
         calls = list(zip(sequence, *columns, strict=True))
     rows: list[list[Traced]] = []
     with holding(lambda: rows):
-        rows.extend(interpreter.call(body, arguments) for arguments in calls)
+        rows.extend(interpreter.repeated(n).call(body, x) for n, x in enumerate(calls))
     return tuple([row[column] for row in rows] for column in range(len(body.outputs)))
