@@ -104,6 +104,13 @@ INLINE void cluster_sync_mbarriers() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// As mbarrier_wait, for what threads of other blocks have stored.
+INLINE void mbarrier_wait_for_cluster(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred done; AGAIN:"
+               " mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+               " @!done bra AGAIN; }" :: "r"(barrier), "r"(parity) : "memory");
+}
+
 // Arrives at the barrier that lies at the same place in the block of this rank.
 INLINE void mbarrier_arrive_in(u32 rank, u32 barrier, bool arrives = true) {
   asm volatile("{ .reg .b32 remote; .reg .pred p; setp.ne.b32 p, %2, 0;"

@@ -404,7 +404,7 @@ struct Results {
         }
       }
     }
-    mbarrier_wait(inbox.barrier, inbox.lap);
+    mbarrier_wait_for_cluster(inbox.barrier, inbox.lap);
     inbox.lap ^= 1;
   }
 #endif

@@ -49,7 +49,7 @@ def test_a_missing_wait_for_the_earlier_grid(monkeypatch, small_device, second, 
     [
         ("ring.drain();", "which has ended"),
         ("cluster_sync_mbarriers();", "before it is initialised|race"),
-        ("mbarrier_wait(inbox.barrier, inbox.lap);", "without waiting|which has ended"),
+        ("mbarrier_wait_for_cluster(inbox.barrier, inbox.lap);", "without waiting|which has ended"),
     ],
 )
 def test_a_missing_wait_within_a_cluster(monkeypatch, line, complaint):
