@@ -41,10 +41,11 @@ class Race:
 
     def build_ahead(self, job: Job, contenders: Sequence[str]) -> None:
         """Starts all the builds for a later `run`, which `settle` must precede."""
+        if job.measure.needs_new_process or job.probes:
+            return
         self._built_by = min(time.monotonic() + self.timeout, self.deadline - _SECONDS_FOR_TIMING)
-        if not job.measure.needs_new_process and not job.probes:
-            for name in contenders:
-                self._worker(name).begin_ahead(job)
+        for name in contenders:
+            self._worker(name).begin_ahead(job)
 
     def settle(self) -> None:
         for worker in self._workers.values():

@@ -133,8 +133,7 @@ class Forecast:
         outer, trip = place.symbols[: loop.trip.number], size_of(loop.trip)
         is_last = loop.most is not None and size_of(loop.most) <= trip
         only_counts = loop.most is not None and not end.has_condition
-        are_alike = end.again.target is place.choice and len(end.again.sizes) == 1
-        is_certain = place.is_certain and only_counts and are_alike
+        is_certain = place.is_certain and only_counts and end.repeats(place.choice)
         sizes = end.done.sizes
         varies = any(isinstance(x, Symbol) and x.number >= len(outer) for x in walk(sizes))
         may_end = end.has_condition or is_last or end.again.target in place.choice.way()

@@ -270,8 +270,8 @@ class StagedTrace:
         stage = self._last_stage_of_trips(loop, start, types, 1)
         end = stage.exit
         assert isinstance(end, TripEnd)
-        is_steady = self._choice is first is end.again.target and not end.has_condition
-        is_steady &= len(end.again.sizes) == 1  # A state that doubles would in a batch's code too.
+        # A state that doubles with each trip would double a batch's code too.
+        is_steady = self._choice is first and end.repeats(first) and not end.has_condition
         if not self._builder.settings.is_gpu:
             stage = update_in_place(stage)
         elif is_steady and loop.most is not None and len(stage.kernels) <= _SMALL_BODY:

@@ -366,6 +366,10 @@ class TripEnd:
     batches: list[Stage] = field(default_factory=list)
     """Stages that make several such trips at once, the longest first."""
 
+    def repeats(self, choice: Choice) -> bool:
+        """Whether the next trip starts at `choice` again, with only its number changed."""
+        return self.again.target is choice and len(self.again.sizes) == 1
+
 
 Exit = Branch | Join | ReadSizes | LoopStart | TripEnd
 

@@ -51,6 +51,10 @@ def _checked(name: str, *words: int) -> int:
     return result
 
 
+def _from_huge_page(memory: Array) -> Array:
+    return memory[-memory.ctypes.data % _HUGE_PAGE :]
+
+
 def _lease(file: BinaryIO, size: int) -> int:
     """A descriptor of its own, which holds the lease until it is closed and unmapped."""
     import fcntl
@@ -98,7 +102,7 @@ class FileImage:
         with self._lock:
             if (memory := self._memory()) is None:
                 memory = self._allocate()
-            part = memory[-memory.ctypes.data % _HUGE_PAGE :][start : start + size]
+            part = _from_huge_page(memory)[start : start + size]
             if (mapped := self._mapped) is not None:
                 mapped.append((part.ctypes.data, part.ctypes.data + size))
         if mapped is not None:
@@ -131,7 +135,7 @@ class FileImage:
         return memory
 
     def _map(self, memory: Array) -> None:
-        address = memory.ctypes.data + -memory.ctypes.data % _HUGE_PAGE
+        address = _from_huge_page(memory).ctypes.data
         if self._descriptor is None:
             self._descriptor = _lease(self._file, self._size)
             _LEASED.add(self)
@@ -151,7 +155,7 @@ class FileImage:
         """Copies what is still mapped, and gives up the lease. Without the memory, both stay."""
         with self._lock, suppress(OSError):
             if (memory := self._memory()) is not None and self._mapped is not None:
-                address = memory.ctypes.data + -memory.ctypes.data % _HUGE_PAGE
+                address = _from_huge_page(memory).ctypes.data
                 for start in range(0, self._room, _PIECE):
                     _replace_by_copy(address + start, min(_PIECE, self._room - start), self._mapped)
             descriptor, self._descriptor, self._mapped = self._descriptor, None, None
