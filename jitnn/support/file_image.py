@@ -34,7 +34,7 @@ _DELAY_SECONDS = 1
 """Copying waits this long, so that it slows no first call."""
 _MAP_FIXED, _MREMAP_TO, _MADV_POPULATE_READ, _FAILED = 0x10, 3, 22, -1
 
-_LEASED: set[FileImage] = set()
+_MAPPINGS: set[_Mapping] = set()
 
 
 @cache
@@ -86,32 +86,76 @@ def _replace_by_copy(address: int, size: int, parts: list[tuple[int, int]]) -> N
     _checked("mremap", copy, size, size, _MREMAP_TO, address)
 
 
+class _Mapping:
+    """Shows a file in some memory, under a lease, until the memory is freed or holds a copy."""
+
+    def __init__(self, file: BinaryIO, size: int, memory: Array) -> None:
+        self._memory, self._lock = weakref.ref(memory), Lock()
+        self._address, self._room = _from_huge_page(memory).ctypes.data, size + -size % _HUGE_PAGE
+        self._parts: list[tuple[int, int]] = []
+        # Unlike an event, a bare lock is safe to use from the garbage collector.
+        (in_use := threading.Lock()).acquire()
+        weakref.finalize(memory, in_use.release).atexit = False
+        with self._lock:
+            self._descriptor = _lease(file, size)
+            _MAPPINGS.add(self)
+            try:
+                threading.Thread(target=self._end_soon, args=[in_use], daemon=True).start()
+                flags = mmap.MAP_PRIVATE | _MAP_FIXED
+                _checked("mmap", self._address, size, mmap.PROT_READ, flags, self._descriptor, 0)
+            except (OSError, RuntimeError):
+                self._give_up_lease()
+                raise
+
+    def keep(self, part: Array) -> bool:
+        """Has a part of the memory go on showing the file's bytes, unless the mapping has ended."""
+        with self._lock:
+            if self not in _MAPPINGS:
+                return False
+            self._parts.append((part.ctypes.data, part.ctypes.data + part.size))
+        before = part.ctypes.data % mmap.PAGESIZE
+        try:  # Unlike a page fault, this reports a failure to read.
+            _checked("madvise", part.ctypes.data - before, before + part.size, _MADV_POPULATE_READ)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # As before Linux 5.14.
+                raise
+        return True
+
+    def end(self) -> None:
+        """Copies the parts, and gives up the lease. If there is no room for them, it goes on."""
+        with self._lock, suppress(OSError):
+            if self not in _MAPPINGS:
+                return
+            if (_held := self._memory()) is not None:
+                for start in range(0, self._room, _PIECE):
+                    size = min(_PIECE, self._room - start)
+                    _replace_by_copy(self._address + start, size, self._parts)
+            self._give_up_lease()
+
+    def _end_soon(self, in_use: threading.Lock) -> None:
+        in_use.acquire(timeout=_DELAY_SECONDS)
+        self.end()
+
+    def _give_up_lease(self) -> None:
+        _MAPPINGS.remove(self)
+        os.close(self._descriptor)
+
+
 class FileImage:
     """All parts share one allocation, which gets huge pages and lasts as long as any of them."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._size, self._lock = file, size, Lock()
-        self._room = size + -size % _HUGE_PAGE
         self._memory: Callable[[], Array | None] = lambda: None
-        self._descriptor: int | None = None
-        self._mapped: list[tuple[int, int]] | None = None
-        """While the memory shows the file itself, the ranges of addresses that have been read."""
+        self._mapping: _Mapping | None = None
 
     def read(self, start: int, size: int) -> Array:
         """Raises `OSError` if the file does not have those bytes."""
         with self._lock:
             if (memory := self._memory()) is None:
                 memory = self._allocate()
-            part = _from_huge_page(memory)[start : start + size]
-            if (mapped := self._mapped) is not None:
-                mapped.append((part.ctypes.data, part.ctypes.data + size))
-        if mapped is not None:
-            before = part.ctypes.data % mmap.PAGESIZE
-            try:  # Unlike a page fault, this reports a failure to read.
-                _checked("madvise", part.ctypes.data - before, before + size, _MADV_POPULATE_READ)
-            except OSError as error:
-                if error.errno != errno.EINVAL:  # As before Linux 5.14.
-                    raise
+        part = _from_huge_page(memory)[start : start + size]
+        if self._mapping and self._mapping.keep(part):
             return part
         done = 0
         while read := os.preadv(self._file.fileno(), [part[done:].data], start + done):
@@ -122,52 +166,24 @@ class FileImage:
 
     def _allocate(self) -> Array:
         try:
-            pages = mmap.mmap(-1, self._room + _HUGE_PAGE, mmap.MAP_PRIVATE)
+            room = self._size + -self._size % _HUGE_PAGE + _HUGE_PAGE
+            pages = mmap.mmap(-1, room, mmap.MAP_PRIVATE)
         except OSError:
             raise MemoryError from None
         memory = np.frombuffer(pages, np.uint8)
-        self._memory, self._mapped = weakref.ref(memory), None
+        self._memory, self._mapping = weakref.ref(memory), None
         if sys.platform == "linux" and self._size >= _WORTH_MAPPING:
             with suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
             with suppress(OSError, RuntimeError):  # No thread starts while Python shuts down.
-                self._map(memory)
+                self._mapping = _Mapping(self._file, self._size, memory)
         return memory
 
-    def _map(self, memory: Array) -> None:
-        address = _from_huge_page(memory).ctypes.data
-        if self._descriptor is None:
-            self._descriptor = _lease(self._file, self._size)
-            _LEASED.add(self)
-            # Unlike an event, a bare lock is safe to use from the garbage collector.
-            (in_use := threading.Lock()).acquire()
-            weakref.finalize(memory, in_use.release).atexit = False
-            threading.Thread(target=self._detach_soon, args=[in_use], daemon=True).start()
-        flags = mmap.MAP_PRIVATE | _MAP_FIXED
-        _checked("mmap", address, self._size, mmap.PROT_READ, flags, self._descriptor, 0)
-        self._mapped = []
 
-    def _detach_soon(self, in_use: threading.Lock) -> None:
-        in_use.acquire(timeout=_DELAY_SECONDS)
-        self.detach()
-
-    def detach(self) -> None:
-        """Copies what is still mapped, and gives up the lease. Without the memory, both stay."""
-        with self._lock, suppress(OSError):
-            if (memory := self._memory()) is not None and self._mapped is not None:
-                address = _from_huge_page(memory).ctypes.data
-                for start in range(0, self._room, _PIECE):
-                    _replace_by_copy(address + start, min(_PIECE, self._room - start), self._mapped)
-            descriptor, self._descriptor, self._mapped = self._descriptor, None, None
-            _LEASED.discard(self)
-            if descriptor is not None:
-                os.close(descriptor)
+def end_mappings() -> None:
+    for mapping in list(_MAPPINGS):
+        mapping.end()
 
 
-def _detach_all() -> None:
-    """A child would have no thread to do it, and should share its parent's copies."""
-    for image in list(_LEASED):
-        image.detach()
-
-
-os.register_at_fork(before=_detach_all)
+# A child would have no thread to do it, and should share its parent's copies.
+os.register_at_fork(before=end_mappings)

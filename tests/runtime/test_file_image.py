@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jitnn.support import file_image
-from jitnn.support.file_image import FileImage
+from jitnn.support.file_image import FileImage, end_mappings
 
 SIZE = (37 << 20) + 1234
 PARTS = [(0, 1), (4097, 3 << 20), ((32 << 20) - 5, 11), (SIZE - 70_001, 70_001)]
@@ -27,8 +27,8 @@ def path(tmp_path):
 @pytest.fixture
 def image(path):
     with path.open("rb") as file:
-        yield (image := FileImage(file, SIZE))
-        image.detach()
+        yield FileImage(file, SIZE)
+        end_mappings()
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def are_intact(parts):
 
 @pytest.mark.usefixtures("_stays_mapped")
 def test_copies_take_the_place_of_the_mapping_while_it_is_read(path, image):
-    parts, copier = read(image), threading.Thread(target=image.detach)
+    parts, copier = read(image), threading.Thread(target=end_mappings)
     assert is_mapped(path)
 
     copier.start()
@@ -102,6 +102,18 @@ def test_a_deleted_file_is_mapped_again_once_its_parts_are_gone(path, image):
 
 
 @pytest.mark.usefixtures("_stays_mapped")
+def test_the_end_of_one_mapping_leaves_the_next_alone(path, image, monkeypatch):
+    threads = []
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: threads.append(thread))
+    read(image)
+    parts = read(image)
+
+    threads[0].run()  # As late as it may be scheduled.
+
+    assert is_mapped(path) and are_intact(parts)
+
+
+@pytest.mark.usefixtures("_stays_mapped")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_inherits_copies(path, image):
     parts = read(image)
@@ -111,7 +123,7 @@ def test_a_forked_child_inherits_copies(path, image):
 
 
 @pytest.mark.usefixtures("_stays_mapped")
-def test_the_lease_and_its_thread_end_with_the_last_part(image):
+def test_the_lease_and_its_thread_end_with_the_last_part(path, image):
     before = set(threading.enumerate())
     part = image.read(0, 100)
     (thread,) = set(threading.enumerate()) - before
@@ -119,4 +131,5 @@ def test_the_lease_and_its_thread_end_with_the_last_part(image):
     del part
     thread.join(60)
 
-    assert not thread.is_alive() and image not in file_image._LEASED
+    assert not thread.is_alive()
+    os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))  # A lease would refuse this.
