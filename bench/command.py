@@ -98,23 +98,32 @@ def _entered(
     """Prepares a case, and gives what times it. If `ahead`, its builds start now."""
     labels = {"group": group.title, "target": group.target, "case": str(case)}
     labels |= {"precision": case.precision, "measure": case.measure}
+
+    def failed(error: Exception) -> Row:
+        """A fault of an exporter, or of a worker's start, must not cost the other cases."""
+        traceback.print_exception(error)
+        failure = {"status": "failed", "reason": f"the case could not be run: {error!r:.300}"}
+        return labels | Work(0, 0)._asdict() | {"results": dict.fromkeys(group.contenders, failure)}
+
+    def timed() -> Row:
+        try:
+            return labels | work._asdict() | {"results": race.run(job, group.contenders)}
+        except Exception as error:
+            race.close()
+            return failed(error)
+
     with ExitStack() as stack:
         try:
             if time.monotonic() > race.deadline:
                 raise TimeoutError("the part ran out of time")
             job, work = stack.enter_context(prepared(case, settings))
-        except Exception as error:  # An exporter's fault must not cost the other cases.
-            traceback.print_exc()
-            failure = {
-                "status": "failed",
-                "reason": f"the case could not be prepared: {error!r:.300}",
-            }
-            results = dict.fromkeys(group.contenders, failure)
-            yield lambda: labels | Work(0, 0)._asdict() | {"results": results}
+            if ahead:
+                race.build_ahead(job, group.contenders)
+        except Exception as error:
+            row = failed(error)
+            yield lambda: row
             return
-        if ahead:
-            race.build_ahead(job, group.contenders)
-        yield lambda: labels | work._asdict() | {"results": race.run(job, group.contenders)}
+        yield timed
 
 
 def _rows_in_turn(cases: _Cases, settings: Settings, race: Race) -> Iterator[Row]:

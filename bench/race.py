@@ -36,20 +36,23 @@ class Race:
     """For any one step of a contender."""
     deadline: float = np.inf
     """By `time.monotonic`. Nothing is built after it."""
-    _built_by: float = 0
+    _builds_end: float | None = None
+    """When those that `build_ahead` started are stopped."""
     _workers: dict[str, Worker] = field(default_factory=dict)
 
     def build_ahead(self, job: Job, contenders: Sequence[str]) -> None:
         """Starts all the builds for a later `run`, which `settle` must precede."""
         if job.measure.needs_new_process or job.probes:
             return
-        self._built_by = min(time.monotonic() + self.timeout, self.deadline - _SECONDS_FOR_TIMING)
+        self._builds_end = min(time.monotonic() + self.timeout, self.deadline - _SECONDS_FOR_TIMING)
         for name in contenders:
             self._worker(name).begin_ahead(job)
 
     def settle(self) -> None:
+        if self._builds_end is None:
+            return
         for worker in self._workers.values():
-            worker.settle(max(self._built_by - time.monotonic(), 0))
+            worker.settle(max(self._builds_end - time.monotonic(), 0))
 
     def run(self, job: Job, contenders: Sequence[str]) -> dict[str, Result]:
         results: dict[str, Result] = {name: {"status": "ok", "error": 0.0} for name in contenders}
@@ -77,7 +80,7 @@ class Race:
 
         def begin(name: str) -> None:
             left = self.deadline - time.monotonic() - _SECONDS_FOR_TIMING
-            if left <= 0 and not self._built_by:
+            if left <= 0 and self._builds_end is None:
                 raise Failure("the part ran out of time")
             if job.probes and not any(passes(name, probe, left) for probe in job.probes):
                 results[name] = {"status": "wrong", "reason": "no short input came out exactly"}

@@ -64,7 +64,7 @@ def build(
     job.check_outputs(output)
     feed, engine = job.feed, job.engine
     plan = engine.plan(feed)
-    launches = plan.kernels + plan.others.kernels
+    launches = plan.reachable_kernels
     if dump is not None:
         files = _kernel_files(engine, launches, dump)
         _make_folder(dump)

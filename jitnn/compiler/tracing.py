@@ -113,9 +113,8 @@ class StagedTrace:
                 raise
 
     def _graph(self, first_serial: int) -> Graph:
-        graph = Graph(self._read, first_serial)
+        graph = Graph(self._read, first_serial, self._builder.generator.optional_kernels)
         graph.branch = self._branch
-        graph.optional_kernels = self._builder.generator.optional_kernels
         graph.repeat = self._repeat if self._builder.keeps_loops else None
         graph.before_unrolled_trip = self._count_trip
         return graph

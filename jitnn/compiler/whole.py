@@ -130,9 +130,8 @@ class WholeTracer:
             loops.append(loop)
             return on_loop(loop)
 
-        graph = Graph(_refuse)
+        graph = Graph(_refuse, optional_kernels=self.builder.generator.optional_kernels)
         graph.repeat = repeat if self.builder.keeps_loops else None
-        graph.optional_kernels = self.builder.generator.optional_kernels
         with graph.active():
             outputs = apply_model(self.model, call, {})
             if loops:

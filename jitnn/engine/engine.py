@@ -286,9 +286,7 @@ class Engine:
         except CannotRun:  # Sizes depend on the data.
             plan = self._emulated.plan(feed)
             self._runner.latest_plan = self._emulated._runner.latest_plan
-        with self.library.compiling(
-            kernel.program for kernel in plan.kernels + plan.others.kernels
-        ):
+        with self.library.compiling(kernel.program for kernel in plan.reachable_kernels):
             return plan
 
     @takes_a_call

@@ -398,6 +398,11 @@ class Plan:
         """The rest for these shapes: other sides of branches, and trips unlike the first."""
         return replace(self, visits=self.other_visits, other_visits=())
 
+    @property
+    def reachable_kernels(self) -> list[PlannedKernel]:
+        """This call's, and then those of `others`."""
+        return [*self.kernels, *self.others.kernels]
+
     def launches(self) -> Iterator[tuple[PlannedKernel, SizeValues]]:
         """Each with the values of its sizes."""
         kernels = iter(self._kernels)

@@ -77,7 +77,12 @@ class Recorder(Protocol):
 class Graph:
     """The values made while tracing one plan."""
 
-    def __init__(self, read_data: DataReader, first_serial: int = 0) -> None:
+    def __init__(
+        self,
+        read_data: DataReader,
+        first_serial: int = 0,
+        optional_kernels: frozenset[type[Kernel]] = frozenset(),
+    ) -> None:
         """Values of another graph may be used in this one, if their serials are lower."""
         self.read_data = read_data
         self.repeat: Callable[[Loop], Results] | None = None
@@ -85,7 +90,7 @@ class Graph:
         self.branch: Callable[[Tensor, Callable[[bool], Any]], Any] | None = None
         """Takes a condition and what traces a side, and gives the results. Without it, the
         condition is read."""
-        self.optional_kernels: frozenset[type[Kernel]] = frozenset()
+        self.optional_kernels = optional_kernels
         """Those of the code generator that the graph is traced for."""
         self.before_unrolled_trip: Callable[[], None] = lambda: None
         """May raise, if the work is not worth it."""

@@ -154,7 +154,7 @@ def _chart(values: Sequence[int]) -> str:
 def explain(plan: Plan, scheduler: Scheduler, options: Options, counts: bool) -> Explanation:
     device, registers = scheduler.device, dict[str, Registers]()
     if isinstance(target := device.target, GpuTarget):
-        launches = plan.kernels + plan.others.kernels
+        launches = plan.reachable_kernels
         programs = [k.program for k in launches if language_of(k, target) == "cuda"]
         registers = registers_of(programs, target, DiskCache(options.cache_folder))
     memory, on_host = memory_of(plan, scheduler)

@@ -13,6 +13,7 @@ from bench.command import main
 from bench.contenders import CONTENDERS
 from bench.layers import LAYERS
 from bench.operators import OPERATOR_SIZES
+from bench.race import Race
 
 
 def run_small(tmp_path, *arguments):
@@ -66,6 +67,20 @@ def test_cases_that_are_built_together_are_each_checked_and_timed(tmp_path):
     assert {"softmax 4x32 float32", "rms-norm 4x32 float32", "minilm 1x32 float32 warm"} < {*cases}
     for results in cases.values():
         assert_timed(results, "jitnn", "onnxruntime")
+
+
+def test_a_fault_in_one_case_leaves_the_others_to_run(tmp_path, monkeypatch):
+    def run(race, job, contenders):
+        raise OSError(f"no worker for {job.name}")
+
+    monkeypatch.setattr(Race, "run", run)
+    chosen = "--cases=^(softmax|rms-norm) 33", "--contenders=jitnn$", "--no-ceilings"
+
+    status = main(["cpu-bandwidth", "--small", *chosen, f"--output={tmp_path / 'results.json'}"])
+
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert status == 1 and len(rows) == 2
+    assert all("no worker" in row["results"]["jitnn"]["reason"] for row in rows)
 
 
 def test_cpu_parts(tmp_path):

@@ -233,9 +233,9 @@ def _repeats(first: _FirstTrace, subject: Sequence[Any], swapped: bool) -> bool:
         state, rows = ([apply(x.op) for x in each] for each in next(loops))
         return state, rows
 
-    graph = Graph(answer, 1 + max((x.serial for x in first.inputs), default=0))
+    first_serial = 1 + max((x.serial for x in first.inputs), default=0)
+    graph = Graph(answer, first_serial, first.optional_kernels)
     graph.repeat = None if first.loops is None else repeat
-    graph.optional_kernels = first.optional_kernels
     with sizes.SizeScope(first.symbols).active(), graph.active():
         return (
             _outline(first.inputs, _outputs(first.invoke, first.inputs, subject, swapped), probes)
