@@ -417,7 +417,8 @@ class Generator(ABC):
     """The kinds that it generates although they need not be, as ops can do without them."""
 
     @abstractmethod
-    def weight_layout(self, dtype: DType, columns: int, depth: int) -> WeightLayout: ...
+    def weight_layout(self, dtype: DType, columns: int, depth: int, channels: int) -> WeightLayout:
+        """`channels` is as in `MatmulKernel`."""
 
     @abstractmethod
     def generate(self, kernel: Kernel, name: str) -> Program: ...

@@ -217,7 +217,7 @@ def coded_element(
     depth: Index,
     column: Index,
     builder: KernelBuilder,
-    weight_layout: Callable[[DType, int, int], WeightLayout],
+    weight_layout: Callable[[DType, int, int, int], WeightLayout],
 ) -> sc.Scalar | None:
     """An element of a matmul's constant right input, if that is worth keeping as codes.
 
@@ -240,7 +240,8 @@ def coded_element(
     if span > 255:
         return None
     per_byte = 2 if span < 16 else 1
-    panel, multiple, group, *_ = weight_layout(U8, columns, -(-depths // per_byte))
+    column_bytes = -(-depths // per_byte)
+    panel, multiple, group, *_ = weight_layout(U8, columns, column_bytes, column_bytes)
     in_blocks = group > 1 and (block % BLOCK == 0 or block == depths)
     code_layout = (
         WeightLayout(panel, BLOCK // per_byte, group)

@@ -30,6 +30,7 @@ from jitnn.ir.terms import substitute, walk
 
 Order = tuple[int, ...]
 """Axes, from the slowest in memory to the fastest."""
+_REPEATS = 1, 2, 4, 8
 
 
 class Storage(NamedTuple):
@@ -59,12 +60,17 @@ def order_of(offset: Index, point: Point) -> Order:
         if isinstance(term, Var | Lookup | Symbol | Extent):
             fixed[term] = 64 if isinstance(term, Symbol | Extent) else 0
     start = substitute(offset, fixed)
-    strides: dict[int, int] = {}
-    for axis, var in enumerate(point):
-        if isinstance(var, Var):
-            step = substitute(offset, fixed | {var: 1}) - start
-            assert isinstance(step, int)
-            strides[axis] = abs(step)
+
+    def stride(var: Var) -> float:
+        """Less than 1 where several steps read each element."""
+        for steps in _REPEATS:
+            distance = substitute(offset, fixed | {var: steps}) - start
+            assert isinstance(distance, int)
+            if distance:
+                return abs(distance) / steps
+        return 0
+
+    strides = {axis: stride(var) for axis, var in enumerate(point) if isinstance(var, Var)}
     axes = range(len(point))
     if all(strides.values()):
         return tuple(sorted(axes, key=lambda axis: -strides.get(axis, 1 << 62)))

@@ -67,7 +67,7 @@ _SHORT_ROW = 16
 @dataclass
 class Lowering:
     partition: Partition
-    weight_layout: Callable[[DType, int, int], WeightLayout]
+    weight_layout: Callable[[DType, int, int, int], WeightLayout]
     precision: str | None
 
     def run(self, outputs: Sequence[Tensor]) -> list[Step]:
@@ -144,14 +144,21 @@ class Lowering:
             return Storage(self.memory.state(op), partial(op.offset, builder.operands(whole)[1]))
         assert isinstance(op, Concat)
         if whole not in self.memory:
-            anchor = self.partition.members[part].group.anchor
-            image = isinstance(anchor.op, Conv) and anchor.ndim == whole.ndim
-            order = (layout.channels_last if image else layout.row_major)(whole.ndim)
+            is_image = self._comes_channels_last(part, builder)
+            order = (layout.channels_last if is_image else layout.row_major)(whole.ndim)
             demanded = self._demanded_storage(whole, builder)
             self.memory[whole] = demanded or self._ordered(whole, order)
         start = dict(zip(whole.inputs, op.starts(whole.inputs), strict=False))[part]
         (slot, offset), axis = self.memory[whole], op.axis
         return Storage(slot, lambda point: offset(replaced(point, axis, point[axis] + start)))
+
+    def _comes_channels_last(self, value: Tensor, builder: KernelBuilder) -> bool:
+        group, point, _ = self.partition.members[value]
+        if isinstance(group.anchor.op, Conv):
+            return group.anchor.ndim == value.ndim
+        if value.ndim < 3 or point != group.point or not isinstance(point[1], Var):
+            return False
+        return _following(_offsets([builder.computed[value]]), point)[-1] == 1
 
     def _storage_in_loop_order(self, value: Tensor, order: Order) -> tuple[Storage, Index]:
         """Also the offset that the kernel writes to, which spares a trip through the views."""
@@ -207,7 +214,8 @@ class Lowering:
         if isinstance(group.anchor.op, Transpose) and not written:
             return layout.row_major(len(group.shape))
         read = _offsets([builder.computed[value] for value in group.stored])
-        return _following(read + written if group.row_axes else written + read, group.point)
+        reads_more = group.row_axes or group.kind is Kind.WINDOW
+        return _following(read + written if reads_more else written + read, group.point)
 
     # The kinds of kernel
 
@@ -249,7 +257,9 @@ class Lowering:
         def matrices() -> Array:
             return op.right_matrices(contents(weights))
 
-        wanted = layout.packed_layout(self.weight_layout(weights.dtype, columns, depths), matrices)
+        channels = sizes.fixed(op.depth(weights.shape)[-1])
+        usual = self.weight_layout(weights.dtype, columns, depths, channels)
+        wanted = layout.packed_layout(usual, matrices)
         shape, group = layout.packed_shape(batches, depths, columns, wanted), wanted.group
         dtype = _unwidened_type(weights) if wanted.widens and isinstance(op, Matmul) else None
         dtype = weights.dtype if dtype is None else dtype

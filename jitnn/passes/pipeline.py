@@ -40,7 +40,7 @@ from jitnn.passes.sums import summed
 from jitnn.passes.unpadding import without_padding
 from jitnn.passes.verifier import verify_graph, verify_launches
 from jitnn.passes.weight_quantization import BITS, quantize_weights
-from jitnn.passes.weights import fold_into_convolution, merge_projections
+from jitnn.passes.weights import fold_into_convolution, fold_matmul, merge_projections
 
 T = TypeVar("T")
 
@@ -59,6 +59,7 @@ def _graph_passes(settings: Settings) -> list[Pass[Tensor]]:
         Pass("quantised_constants", keep_as_weights),
         Pass("unpadding", without_padding),
         Pass("split_at", lambda x: split_after(x, settings.split_at), bool(settings.split_at)),
+        Pass("constant_matmuls", lambda x: rewrite(x, [fold_matmul])),
         Pass("weights", lambda x: quantize_weights(x, BITS[str(weights)], wide), bool(weights)),
         Pass("integer_matmul", lambda x: rewrite(x, [integer_product])),
         Pass("batch_norm_folding", lambda x: rewrite(x, [fold_into_convolution(precision)])),

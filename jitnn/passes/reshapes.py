@@ -66,12 +66,20 @@ def _is_read_merged(image: Tensor, merged: Tensor, readers: Mapping[Tensor, list
     pending, seen = [merged], {merged}
     while pending:
         for reader in set(readers[pending.pop()]) - seen:
-            if not isinstance(reader.op, Pointwise | Reshape | Concat):
+            if not (
+                isinstance(reader.op, Pointwise | Reshape | Concat) or _reorders_pixels(reader)
+            ):
                 return True
             if not isinstance(reader.op, Reshape) or _merges_channels(image, reader):
                 seen.add(reader)
                 pending.append(reader)
     return False
+
+
+def _reorders_pixels(value: Tensor) -> bool:
+    """With static sizes, the channels can be split off again later, with no division."""
+    is_static = all(isinstance(size, int) for size in value.shape[1:])
+    return isinstance(value.op, Transpose) and value.op.axes[0] == 0 and is_static
 
 
 def _shears_rows(x: Tensor, reshaped: Tensor) -> bool:

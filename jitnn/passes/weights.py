@@ -1,13 +1,16 @@
-"""Rewrites that move work into constant weights: batch-norm folding, and merged projections."""
+"""Rewrites that move work into constants: their products, batch norms and merged projections."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
 
 from jitnn import ops
-from jitnn.ir.dtypes import F32, F64
+from jitnn.ir.dtypes import F32, F64, FLOATS, Array
 from jitnn.ir.graph import readers_of, schedule
 from jitnn.ops import Tensor
 from jitnn.ops.builder import apply, contents
@@ -21,6 +24,26 @@ from jitnn.passes.storage_rules import uses_matrix_kernel
 FLOAT16_SCALES = 2.0**-4, 2.0**10
 """Factors that leave ordinary weights clear of float16's subnormal numbers and its overflow."""
 _FLOAT32_SCALES = 2.0**-48, 2.0**48
+
+
+@dataclass(frozen=True)
+class _ConstantMatmul(Matmul):
+    costly: ClassVar[bool] = False
+
+    def fold(self, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        """In float64, so that the order in which a BLAS adds does not show."""
+        product: Array = np.matmul(*(x.astype(F64) for x in arrays))
+        return product.astype(self.dtype)
+
+
+def fold_matmul(value: Tensor, uses: Uses) -> Tensor | None:
+    """Such as a projection of position embeddings, or a low-rank update of a weight."""
+    if type(value.op) is not Matmul or value.dtype not in FLOATS:
+        return None
+    if not all(x.is_constant for x in value.inputs):
+        return None
+    folded = apply(_ConstantMatmul(value.dtype), *value.inputs)
+    return folded if folded.is_constant else None
 
 
 def with_constant(value: Tensor, axis: int) -> tuple[Tensor, Tensor] | None:

@@ -35,11 +35,11 @@ def softmax(shape, axis):
     return RowKernel(tuple(a for a in axes if a not in inner), inner, (), (store,))
 
 
-def pack(weights, generator):
+def pack(weights, generator, channels=None):
     """[batch][depth][column] in the generator's layout, and the load that reads it."""
     batches, depth, columns = weights.shape
     wanted = layout.packed_layout(
-        generator.weight_layout(weights.dtype, columns, depth), lambda: weights
+        generator.weight_layout(weights.dtype, columns, depth, channels or depth), lambda: weights
     )
     packed = layout.packed(weights, layout.packed_shape(batches, depth, columns, wanted), wanted)
     panel, group = wanted.panel, wanted.group

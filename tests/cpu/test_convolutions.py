@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from jitnn import ops
+from jitnn.codegen.cpu.analysis import scattered
 from jitnn.codegen.cpu.direct_windows import DirectWindows
 from jitnn.codegen.cpu.multipliers import FloatRuns
 from jitnn.codegen.cpu.transposed_epilogue import TransposedEpilogue
@@ -95,6 +96,45 @@ def test_groups_of_a_small_row_major_image(compile_for, groups, filters, side):
 
     image, weights = (torch.from_numpy(each).double() for each in (x, w))
     assert_close(found, torch.conv2d(image, weights, None, 1, 1, 1, groups).numpy())
+
+
+@pytest.mark.parametrize(
+    ("groups", "each", "filters"), [(19, 1, 2), (9, 1, 4), (7, 1, 3), (21, 2, 2)]
+)
+def test_several_filters_for_each_channel(compile_for, groups, each, filters):
+    x, w = randn(2, 9, 13, groups * each), randn(groups * filters, each, 5, 5)
+
+    def filtered(x):
+        y = ops.conv(x.transpose(0, 3, 1, 2), w, padding=2, strides=(2, 1), groups=groups)
+        return y.transpose(0, 2, 3, 1)
+
+    image, weights = torch.from_numpy(x).double().permute(0, 3, 1, 2), torch.from_numpy(w).double()
+    expected = torch.conv2d(image, weights, None, (2, 1), 2, 1, groups).permute(0, 2, 3, 1)
+    assert_close(compile_for(filtered, x)(x), expected.numpy())
+
+
+@pytest.mark.parametrize("times", [2, 3, 4])
+def test_repeated_elements_of_rows_of_any_length(compile_for, times):
+    engine = compile_for(lambda x: np.repeat(x, times, 1), randn(3, 21), shapes={"x": [3, "n"]})
+    for x in (randn(3, 21), randn(3, 2), randn(3, 64)):
+        np.testing.assert_array_equal(engine(x), np.repeat(x, times, 1))
+
+
+def test_a_pooled_image_stays_channels_last_in_a_concatenation(compile_for):
+    x, first, second = randn(1, 3, 12, 14), randn(20, 3, 1, 1), randn(12, 20, 1, 1)
+
+    def dense(x, conv, pool, concat, first, second):
+        pooled = pool(conv(x, first), 2)
+        return pool(concat([pooled, conv(pooled, second)], 1), 2)
+
+    engine = compile_for(lambda x: dense(x, ops.conv, ops.max_pool, ops.concat, first, second), x)
+
+    pooling = engine.plan({"x": x}).kernels[1].loops
+    assert pooling.axes[-1].extent == 20 and not scattered(pooling.stores, pooling.axes[-1], 4)
+    image, *weights = (torch.from_numpy(each).double() for each in (x, first, second))
+    assert_close(
+        engine(x), dense(image, torch.conv2d, torch.max_pool2d, torch.cat, *weights).numpy()
+    )
 
 
 @pytest.mark.parametrize("width", [1, 7, 19, 32, 33, 64, 65])

@@ -1,10 +1,14 @@
 """Matrix, convolution and attention schedules at awkward sizes."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from jitnn.codegen.cpu import winograd
 from jitnn.codegen.cpu.convolution import window_3x3
+from jitnn.codegen.cpu.generator import CpuGenerator
+from jitnn.codegen.cpu.multipliers import DOT_COLUMNS, multiplier_of
 from jitnn.ir.dtypes import BF16, F16, F32, F64
 from jitnn.ir.index import Symbol
 from jitnn.ir.kernel import ACCUMULATOR, MatmulKernel, ZeroedRows
@@ -21,6 +25,7 @@ from tests.cpu.kernels import (
     patches,
     variables,
 )
+from tests.cpu.processors import target_of
 
 
 def check_product(compiled, left, right, expected, symbols=(), tolerance=2e-6):
@@ -45,6 +50,11 @@ def check_product(compiled, left, right, expected, symbols=(), tolerance=2e-6):
         (1, 70, 1101, 1571, F32),
         (3, 13, 33, 801, F16),
         (1, 40, 64, 64, BF16),
+        *((2, 13, columns, 48, F32) for columns in (4, 6, 8, 9, 16, 19, 24)),
+        (1, 2, 100, 1100, F32),
+        (2, 20, 37, 400, F32),
+        (1, 1, 12, 2200, F32),
+        (1, 200, 24, 1102, F32),
     ],
 )
 def test_packed_weights(variant, batches, rows, columns, depth, dtype):
@@ -52,6 +62,16 @@ def test_packed_weights(variant, batches, rows, columns, depth, dtype):
     packed, right = pack(w, generator_for(variant))
     kernel = matmul(batches, rows, columns, depth, Tensor(0, *a.shape, dtype=dtype), right, True)
     check_product(Compiled(kernel, variant), a, packed, a.astype(F64) @ w.astype(F64))
+
+
+@pytest.mark.parametrize("processor", ["haswell", "znver5", "neoverse-n1"])
+def test_every_float_layout_is_recognised(processor):
+    generator = CpuGenerator(target_of(processor))
+    for columns, depth in itertools.product(range(DOT_COLUMNS + 1, 140), (16, 50, 1100, 4096)):
+        packed, right = pack(np.zeros((1, depth, columns), F32), generator)
+        kernel = matmul(1, 9, columns, depth, Tensor(0, 1, 9, depth), right, True)
+        multiplier = multiplier_of(generator.machine, kernel)
+        assert (multiplier.panel_width(columns), multiplier.group) == packed.shape[-2:]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -148,7 +168,7 @@ def test_results_do_not_depend_on_the_threads():
 def test_convolution(variant, shape, filters, size, step, pad, channels_last):
     x, w = randn(*shape), randn(1, size * size * shape[3], filters)
     left, (height, width) = patches(*shape, size, step, pad, channels_last)
-    packed, right = pack(w, generator_for(variant))
+    packed, right = pack(w, generator_for(variant), shape[3])
     kernel = matmul(1, shape[0] * height * width, filters, w.shape[1], left, right, True, shape[3])
     stored = x if channels_last else x.transpose(0, 3, 1, 2)
     check_product(Compiled(kernel, variant), stored, packed, convolve(x, w, size, step, pad))

@@ -23,6 +23,19 @@ def test_bias_and_relu_join_the_matmul(device, randn, rows):
     assert_close(result, np.maximum(x.astype(np.float64) @ w + bias, 0))
 
 
+def test_matmuls_of_constants_are_no_part_of_a_call(device, randn):
+    x, w, down, up, table = randn(33, 70), randn(70, 45), randn(70, 3), randn(3, 45), randn(33, 70)
+
+    def model(x, constant=ops.constant):
+        merged = w + constant(down) @ up
+        return x @ merged + np.tanh(constant(table) @ merged)
+
+    result, kernels = run(model, x, device=device)
+
+    assert [kernel.ops for kernel in kernels] == [("matmul", "add")]
+    assert_close(result, model(x, lambda array: array.astype(np.float64)))
+
+
 def test_unfused_gives_a_kernel_to_each_operation_that_moves_data(randn):
     def model(x):
         return ops.tanh((x.reshape(6, 4).T @ x.reshape(6, 4) + 1).reshape(16))

@@ -7,6 +7,7 @@ import jitnn
 from jitnn import ops
 from jitnn.ir import sizes
 from jitnn.ir.index import Symbol, exact_quotient
+from tests.support import run
 from tests.tolerances import assert_close
 
 WEIGHT = np.linspace(-1, 1, 18, dtype=np.float32).reshape(6, 3, 1, 1)
@@ -59,6 +60,15 @@ def test_only_a_reshape_that_would_divide_reads_a_copy(randn, function, is_copie
     for x in (randn(2, 3, 4, 10), randn(3, 3, 6, 18)):
         y = np.einsum("nchw,fc->nfhw", x.astype(np.float64), WEIGHT[:, :, 0, 0])
         assert_close(engine(x), function(y))
+
+
+def test_patches_of_a_fixed_size_need_no_copy(randn):
+    x = randn(2, 3, 4, 10)
+
+    found, kernels = run(lambda x: in_patches(ops.conv(x, WEIGHT)), x, device="cpu")
+
+    assert len(kernels) == 2
+    assert_close(found, in_patches(np.einsum("nchw,fc->nfhw", x, WEIGHT[:, :, 0, 0], dtype=float)))
 
 
 def test_a_product_of_quotients_keeps_its_factors():

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from jitnn.codegen.cpu import memory
-from jitnn.codegen.cpu.analysis import has_lookup, narrowest
+from jitnn.codegen.cpu.analysis import has_lookup, narrowest, run_pattern
 from jitnn.codegen.cpu.arithmetic import stored_element
 from jitnn.codegen.cpu.builder import Value, all_of, any_lane, join_lanes, least, select
 from jitnn.ir.dtypes import BOOL
@@ -75,6 +75,11 @@ def load(point: Point, term: Load, padding: Value | None = None) -> Value:
         return join_lanes(scalars + scalars[-1:] * (width - active), width)
     if step == 1:
         return memory.read_masked(start(), element, all_of(masks) < 0, changes)
+    if step is None and isinstance(active, int) and point.lanes.aligned and not varying:
+        picks = run_pattern(term.offset, point.lanes.var, width)[:active]
+        if any(picks):
+            vector = memory.read(start(), element, max(picks) + 1, changes)
+            return vector.shuffle([*picks, *[0] * (width - active)])
     # Lanes that are off read the first element, which spares a branch for each lane.
     offsets = point.indices(term.offset, narrowest(term.buffer.size)).spread(width)
     if tests := uniform + ([all_of(masks) < 0] if masks else []):

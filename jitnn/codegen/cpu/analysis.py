@@ -22,7 +22,7 @@ from jitnn.ir.index import (
 )
 from jitnn.ir.kernel import Store
 from jitnn.ir.scalar import Call, Load, Reduce
-from jitnn.ir.terms import Term, walk
+from jitnn.ir.terms import Term, substitute, walk
 
 _CHEAP = "neg abs not add sub mul min max and or xor shl shr eq ne lt le floor ceil trunc rint"
 _FUNCTION_COSTS = (
@@ -45,6 +45,24 @@ def run_stride(x: Index, var: Var, alignment: int) -> Index | None:
     return vector_access(x, var, alignment)[0] if step is None and alignment > 1 else step
 
 
+@lru_cache(1 << 12)
+def run_pattern(x: Index, var: Var, alignment: int) -> tuple[int, ...]:
+    """How far past the first each value of x is in such a run. Empty unless static and near.
+
+    The filters of a depthwise convolution read their channels so, when each channel has several.
+    """
+    if has_lookup(x):
+        return ()
+    first = Var("run", ceil_div(var.extent, alignment)) * alignment
+    start, pattern = substitute(x, {var: first}), []
+    for lane in range(min(alignment, var.extent) if isinstance(var.extent, int) else alignment):
+        distance = substitute(x, {var: first + lane}) - start
+        if not isinstance(distance, int) or not 0 <= distance < alignment:
+            return ()
+        pattern.append(distance)
+    return tuple(pattern)
+
+
 def narrowest(x: Index) -> str:
     """The integer type for vectors of x."""
     limits = bounds(x)
@@ -63,7 +81,13 @@ def has_lookup(x: Index) -> bool:
 
 def scattered(roots: Iterable[Any], var: Var, lanes: int) -> int:
     """How many loads and stores would go lane by lane if `var` were vectorised."""
-    return sum(run_stride(x.offset, var, lanes) not in (0, 1) for x in accesses(roots))
+    return sum(_is_scattered(x, var, lanes) for x in accesses(roots))
+
+
+def _is_scattered(access: Load | Store, var: Var, lanes: int) -> bool:
+    if (step := run_stride(access.offset, var, lanes)) is None and isinstance(access, Load):
+        return not any(run_pattern(access.offset, var, lanes))
+    return step not in (0, 1)
 
 
 def is_contiguous(roots: Sequence[Any], var: Var, lanes: int) -> bool:

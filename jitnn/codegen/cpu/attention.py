@@ -17,8 +17,8 @@ from jitnn.codegen.cpu.analysis import accesses, run_stride, task_count
 from jitnn.codegen.cpu.builder import Int, Value, ceil_div, fma, least, most, select
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, read_masked, write
-from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel
-from jitnn.codegen.cpu.multipliers import Multiplier, panel_width
+from jitnn.codegen.cpu.microkernel import Matrix, Microkernel
+from jitnn.codegen.cpu.multipliers import ROWS, Multiplier, panel_width
 from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.reduction import across
 from jitnn.codegen.cpu.staging import Left, Right, Span, transposed

@@ -7,8 +7,7 @@ from jitnn.codegen.cpu.arithmetic import stored_element
 from jitnn.codegen.cpu.builder import ceil_div, least
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.matmul import Matmul, as_stored
-from jitnn.codegen.cpu.microkernel import ROWS
-from jitnn.codegen.cpu.multipliers import multiplier_of
+from jitnn.codegen.cpu.multipliers import ROWS, multiplier_of
 from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.staging import Span
 from jitnn.ir import sizes

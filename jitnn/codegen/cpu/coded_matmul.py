@@ -18,8 +18,8 @@ from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.machine import Machine
 from jitnn.codegen.cpu.matmul import Matmul
 from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, write
-from jitnn.codegen.cpu.microkernel import ROWS, Matrix
-from jitnn.codegen.cpu.multipliers import Int16Pairs, Multiplier
+from jitnn.codegen.cpu.microkernel import Matrix
+from jitnn.codegen.cpu.multipliers import ROWS, Int16Pairs, Multiplier
 from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.staging import Span
 from jitnn.ir import index, scalar

@@ -13,8 +13,8 @@ from jitnn.codegen.cpu.analysis import has_lookup, run_stride
 from jitnn.codegen.cpu.builder import Value, all_of, least, select
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.memory import read, write
-from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Offsets
-from jitnn.codegen.cpu.multipliers import Multiplier
+from jitnn.codegen.cpu.microkernel import Matrix, Offsets
+from jitnn.codegen.cpu.multipliers import ROWS, Multiplier
 from jitnn.codegen.cpu.point import Point
 from jitnn.codegen.cpu.staging import Span
 from jitnn.ir.index import FloorDiv, Index, Var, bounds, free_variables, stride

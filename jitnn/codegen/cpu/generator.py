@@ -48,7 +48,7 @@ def _product(frame: Frame, kernel: MatmulKernel) -> Size:
     machine = frame.machine
     if (codes := as_codes(kernel, machine)) is not None:
         return CodedMatmul(frame, kernel, codes).emit()
-    multiplier, floats = multiplier_for(machine, kernel.left.dtype), kernel.left.dtype != I8
+    multiplier, floats = multiplier_of(machine, kernel), kernel.left.dtype != I8
     # A tile of a narrow convolution's pixels shares its loads of weights and its padding tests.
     in_tiles = (
         kernel.packed and kernel.channels != kernel.depth.extent and is_narrow(kernel.column.extent)
@@ -86,7 +86,7 @@ class CpuGenerator(Generator):
     def __init__(self, target: CpuTarget) -> None:
         self.machine = Machine.of(target)
 
-    def weight_layout(self, dtype: DType, columns: int, depth: int) -> WeightLayout:
+    def weight_layout(self, dtype: DType, columns: int, depth: int, channels: int) -> WeightLayout:
         if is_narrow(columns):
             return WeightLayout(1, 1)
         if dtype == U8:
@@ -97,7 +97,9 @@ class CpuGenerator(Generator):
             panel, group = multiplier.panel_width(columns), multiplier.group
             return WeightLayout(panel, group, group, column_sums=multiplier.shift != 0)
 
-        usual = packed_multiplier(self.machine, dtype, columns, depth)
+        usual = packed_multiplier(self.machine, dtype, columns, depth, channels)
+        if depth == 9 * channels and winograd.is_wide_enough(channels, columns):
+            usual = multiplier_for(self.machine, dtype)
         small = small_multiplier(self.machine, dtype)
         widens = dtype == F32 and usual.group == 1 and columns * depth >= _STREAMED_WEIGHTS
         return layout(usual)._replace(if_small=layout(small) if small else None, widens=widens)

@@ -19,6 +19,11 @@ class Machine:
     streams_into_l1: bool = False
     """Whether weights that are read once are best prefetched into the first-level cache."""
 
+    @property
+    def widest_panel(self) -> int:
+        """In floats: as many vectors as leave registers for the operands."""
+        return self.lanes * self.registers // 8
+
     @staticmethod
     def of(target: CpuTarget) -> Machine:
         def having(**needs: set[str]) -> frozenset[str]:

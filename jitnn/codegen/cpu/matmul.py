@@ -26,14 +26,8 @@ from jitnn.codegen.cpu.direct_windows import DirectWindows, as_direct_windows
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.machine import Machine
 from jitnn.codegen.cpu.memory import LINE_BYTES, UNCACHED, prefetch, read, write
-from jitnn.codegen.cpu.microkernel import (
-    HALF_ROWS,
-    ROWS,
-    Matrix,
-    Microkernel,
-    Prefetch,
-)
-from jitnn.codegen.cpu.multipliers import DOT_COLUMNS, FloatRuns, Multiplier, multiplier_of
+from jitnn.codegen.cpu.microkernel import HALF_ROWS, Matrix, Microkernel, Prefetch
+from jitnn.codegen.cpu.multipliers import DOT_COLUMNS, ROWS, FloatRuns, Multiplier, multiplier_of
 from jitnn.codegen.cpu.point import Point, evaluate
 from jitnn.codegen.cpu.staging import Left, Right, Span, interleaved
 from jitnn.codegen.cpu.transposed_epilogue import as_transposed_epilogue
@@ -173,10 +167,15 @@ class Matmul:
         return task_count(outputs * (kernel.depth.extent + 8), self.lanes)
 
     @property
+    def _is_one_panel(self) -> bool:
+        return isinstance(self.columns, int) and self.columns <= self.width
+
+    @property
     def _is_one_small_panel(self) -> bool:
         """Then nothing follows it, and prefetching would only take the slots of a tile's loads."""
-        is_alone = isinstance(self.columns, int) and self.columns <= self.width
-        return is_alone and self.one_pass and self.depth_block * self.width <= _SMALL_PANEL
+        return (
+            self._is_one_panel and self.one_pass and self.depth_block * self.width <= _SMALL_PANEL
+        )
 
     def _columns(self, panel: Value) -> Span:
         start = panel * self.width
@@ -231,7 +230,7 @@ class Matmul:
             start = self.frame.scratch(self.width)
             self.micro.undo_shift(right, depths.length, start)
         # With few rows, every other panel is multiplied along with the one before it.
-        few = kernel.packed and self.rows <= HALF_ROWS
+        few = kernel.packed and not self._is_one_panel and self.rows <= HALF_ROWS
         if few is not False:
             second = (panel - group[0]) & 1
             with f.when(second.equals(0) & few):

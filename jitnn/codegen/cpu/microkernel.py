@@ -19,11 +19,10 @@ from jitnn.codegen.cpu.builder import (
     select,
 )
 from jitnn.codegen.cpu.memory import LINE_BYTES, prefetch, read, write
-from jitnn.codegen.cpu.multipliers import Multiplier
+from jitnn.codegen.cpu.multipliers import ROWS, FloatRuns, Multiplier
 from jitnn.ir.dtypes import DType
 from jitnn.ir.index import Size
 
-ROWS = 6
 HALF_ROWS = ROWS // 2
 _ALWAYS_FETCHED = 4
 _LEAD_BYTES = 2048
@@ -121,7 +120,8 @@ class Microkernel:
             return self.width
         last = total % self.width or self.width
         last += -last % self._lanes
-        return last if total <= self.width or 10 * (self.width - last) >= total else self.width
+        is_worth_it = 10 * (self.width - last) >= total or isinstance(self.multiplier, FloatRuns)
+        return last if total <= self.width or is_worth_it else self.width
 
     def used_columns(self, f: Function, total: Size, length: Int) -> Iterator[int]:
         """A branch for each number of columns to multiply, in a panel that has `length`."""
@@ -289,13 +289,17 @@ class Microkernel:
         if (unrolled < x.steps) is not False:
             with f.loop(unrolled, x.steps, 1, totals) as k:
                 step(k, 0)
-        output, totals = Matrix(x.sums, x.sums_stride), list(map(multiplier.sums, totals))
-        addresses = [
-            output.at(p * HALF_ROWS + row).at(0, column).address for p, row, column in places
-        ]
+        output, by_place = Matrix(x.sums, x.sums_stride), dict(zip(places, totals, strict=True))
+        totals, addresses = [], []
+        for panel, row in itertools.product(range(len(panels)), range(tile.rows)):
+            line, column = output.at(panel * HALF_ROWS + row), 0
+            for total in multiplier.sums([by_place[panel, row, each] for each in columns]):
+                totals.append(total)
+                addresses.append(line.at(0, column).address)
+                column += total.lanes
         if x.adds is not False:
             with f.when(x.adds, totals):
                 for n, address in enumerate(addresses):
-                    totals[n] += read(address, element, lanes)
+                    totals[n] += read(address, element, totals[n].lanes)
         for total, address in zip(totals, addresses, strict=True):
             write(address, total)

@@ -7,6 +7,7 @@ each of a vector of columns. So a panel is stored as [depth // group][column][de
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,14 +22,19 @@ from jitnn.ir.index import Size
 from jitnn.ir.kernel import MatmulKernel
 from jitnn.ir.scalar import Load
 
+ROWS = 6
+"""Of a register tile."""
 DOT_COLUMNS = 3
 """A product with at most this many columns or rows may be done as dot products."""
 _SHORT_DEPTH = 16
+_LATENCY, _PAIR_CYCLES, _CALL_CYCLES = 4, 3, 30
+_WORTH_RUNS = 0.95
+"""The share of a tile's cycles that may remain."""
 
 
 def panel_width(machine: Machine, columns: Size) -> int:
-    """As many vectors as leave registers for the operands, or as a narrow matrix fills."""
-    width = machine.lanes * machine.registers // 8
+    """The widest, or as many vectors as a narrow matrix fills."""
+    width = machine.widest_panel
     while isinstance(columns, int) and width > machine.lanes and columns <= width // 2:
         width //= 2
     return width
@@ -72,9 +78,9 @@ class Multiplier:
         """A group of a left row, for each column."""
         return read(address, self.total).spread(self.columns)
 
-    def sums(self, total: Value) -> Value:
-        """One for each column."""
-        return total
+    def sums(self, totals: Sequence[Value]) -> list[Value]:
+        """From a row's vectors, those with one lane for each column."""
+        return list(totals)
 
     def as_right(self, x: Value, dtype: DType) -> Value:
         return x if dtype == self.right else widen(x, dtype, self.machine)
@@ -89,10 +95,18 @@ class Multiplier:
 
 @dataclass(frozen=True)
 class FloatRuns(Multiplier):
-    """For too few columns to fill a vector: each has several lanes, for as many steps."""
+    """For few columns: each has several lanes, for as many steps.
+
+    Fewer lanes are then padding, and a tile has enough sums to keep the multipliers busy.
+    """
 
     width: int
     steps: int
+
+    @staticmethod
+    def of(machine: Machine, columns: int, steps: int) -> FloatRuns:
+        widest = machine.widest_panel // steps
+        return FloatRuns(machine, min(1 << (columns - 1).bit_length(), widest), steps)
 
     @property
     def group(self) -> int:
@@ -100,24 +114,45 @@ class FloatRuns(Multiplier):
 
     @property
     def columns(self) -> int:
-        return self.width
+        return min(self.width, self.machine.lanes // self.steps)
 
     def panel_width(self, columns: Size) -> int:
         return self.width
 
     def zeros(self, f: Function) -> Value:
-        return f.constant(0, "float", self.width * self.steps)
+        return f.constant(0, "float", self.columns * self.steps)
 
     def factor(self, address: Value) -> Value:
-        return read(address, "float", self.steps).shuffle([*range(self.steps)] * self.width)
+        return read(address, "float", self.steps).shuffle([*range(self.steps)] * self.columns)
 
-    def sums(self, total: Value) -> Value:
+    def sums(self, totals: Sequence[Value]) -> list[Value]:
         if self.width == 1:
-            return across("add", F32, total)
-        while total.lanes > self.width:
-            even, odd = (total.shuffle(range(first, total.lanes, 2)) for first in (0, 1))
-            total = even + odd
-        return total
+            return [across("add", F32, total) for total in totals]
+        for _ in range(self.steps.bit_length() - 1):
+            totals = [_added_pairs(*totals[n : n + 2]) for n in range(0, len(totals), 2)]
+        return list(totals)
+
+    def cycles(self, columns: int, depth: int) -> float:
+        """For `ROWS` rows, on a core that starts two multiplications and two loads in a cycle."""
+
+        def tile(width: int) -> float:
+            vectors = -(-width // self.columns)
+            step = max(ROWS * vectors / 2, (ROWS + vectors) / 2, _LATENCY)
+            step += self.steps // 4  # As measured, longer runs take longer to load.
+            adding_up = ROWS * vectors * _PAIR_CYCLES * (1 - 1 / self.steps)
+            return depth / self.steps * step + adding_up + _CALL_CYCLES
+
+        whole, rest = divmod(columns - 1, self.width)
+        return whole * tile(self.width) + tile(rest + 1)
+
+
+def _added_pairs(first: Value, second: Value | None = None) -> Value:
+    """Neighbouring lanes, of the two vectors end to end."""
+    if second is not None and second.lanes < first.lanes:
+        second = second.shuffle([*range(second.lanes)] * (first.lanes // second.lanes))
+    count = first.lanes * (1 if second is None else 2)
+    even, odd = (first.shuffle(range(start, count, 2), second) for start in (0, 1))
+    return even + odd
 
 
 class Bfloat16Pairs(Multiplier):
@@ -190,14 +225,28 @@ def multiplier_for(machine: Machine, dtype: DType) -> Multiplier:
     return SignedQuads(machine) if "sdot" in machine.dots else Int16Pairs(machine)
 
 
-def packed_multiplier(machine: Machine, dtype: DType, columns: Size, depth: Size) -> Multiplier:
+def packed_multiplier(
+    machine: Machine, dtype: DType, columns: int, depth: int, channels: int
+) -> Multiplier:
     """For constant weights. Each of very few columns is a panel, as dot products want it too."""
-    if dtype == F32 and isinstance(columns, int) and isinstance(depth, int):
-        width = 1 if columns <= DOT_COLUMNS else 1 << (columns - 1).bit_length()
-        steps = math.gcd(depth, max(machine.lanes // width, 1))
-        if depth >= _SHORT_DEPTH and steps > (columns if width == 1 else 1):
-            return FloatRuns(machine, width, steps)
-    return multiplier_for(machine, dtype)
+    usual, lanes = multiplier_for(machine, dtype), machine.lanes
+    if dtype != F32 or depth < _SHORT_DEPTH:
+        return usual
+    if columns <= DOT_COLUMNS:
+        return _dot_multiplier(machine, columns, depth)
+    # A run that spans two pixels of a window would keep it from being read in place.
+    longest = math.gcd(depth if channels <= DOT_COLUMNS else channels, lanes)
+    runs = [FloatRuns.of(machine, columns, 1 << n) for n in range(longest.bit_length())]
+    runs = [x for x in runs if x.width > DOT_COLUMNS]
+    best = min(runs, key=lambda x: x.cycles(columns, depth))
+    pays = best.cycles(columns, depth) <= _WORTH_RUNS * runs[0].cycles(columns, depth)
+    return best if pays else usual
+
+
+def _dot_multiplier(machine: Machine, columns: int, depth: int) -> Multiplier:
+    steps = math.gcd(depth, machine.lanes)
+    pays = depth >= _SHORT_DEPTH and steps > columns
+    return FloatRuns(machine, 1, steps) if pays else Multiplier(machine)
 
 
 def small_multiplier(machine: Machine, dtype: DType) -> Multiplier | None:
@@ -207,11 +256,15 @@ def small_multiplier(machine: Machine, dtype: DType) -> Multiplier | None:
 
 
 def multiplier_of(machine: Machine, kernel: MatmulKernel) -> Multiplier:
-    """The layout of packed weights shows whether they are small."""
-    right, small = kernel.right, small_multiplier(machine, kernel.right.dtype)
-    if not kernel.packed:
+    """The layout of packed weights shows which one they were packed for."""
+    right, columns, depth = kernel.right, kernel.column.extent, kernel.depth.extent
+    if not kernel.packed or not isinstance(right, Load):
         return multiplier_for(machine, right.dtype)
-    usual = packed_multiplier(machine, kernel.left.dtype, kernel.column.extent, kernel.depth.extent)
-    if small is None or not isinstance(right, Load):
-        return usual
-    return small if run_stride(right.offset, kernel.column, machine.lanes) == small.group else usual
+    assert isinstance(columns, int) and isinstance(depth, int)
+    group = run_stride(right.offset, kernel.column, DOT_COLUMNS + 1)  # No panel is narrower.
+    if kernel.left.dtype == F32 and columns <= DOT_COLUMNS:
+        return _dot_multiplier(machine, columns, depth)
+    if kernel.left.dtype == F32 and isinstance(group, int) and group > 1:
+        return FloatRuns.of(machine, columns, group)
+    small = small_multiplier(machine, right.dtype)
+    return small if small and group == small.group else multiplier_for(machine, kernel.left.dtype)

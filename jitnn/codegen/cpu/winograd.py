@@ -15,8 +15,8 @@ from jitnn.codegen.cpu.convolution import Window3x3
 from jitnn.codegen.cpu.frame import Frame
 from jitnn.codegen.cpu.matmul import few_tasks, packed_address
 from jitnn.codegen.cpu.memory import read, write
-from jitnn.codegen.cpu.microkernel import ROWS, Matrix, Microkernel, Prefetch
-from jitnn.codegen.cpu.multipliers import Multiplier, panel_width
+from jitnn.codegen.cpu.microkernel import Matrix, Microkernel, Prefetch
+from jitnn.codegen.cpu.multipliers import ROWS, Multiplier, panel_width
 from jitnn.codegen.cpu.point import Point
 from jitnn.ir import index, sizes
 from jitnn.ir.index import Size
@@ -65,10 +65,13 @@ def _gather_output(m: Sequence[Value]) -> list[Value]:
     ]
 
 
+def is_wide_enough(channels: Size, filters: Size) -> bool:
+    return isinstance(channels, int) and isinstance(filters, int) and min(channels, filters) >= 16
+
+
 def pays(kernel: MatmulKernel, window: Window3x3) -> bool:
     """Whether there are enough channels, filters and pixels to outweigh the transforms."""
-    channels, filters = kernel.channels, kernel.column.extent
-    if not isinstance(channels, int) or not isinstance(filters, int) or min(channels, filters) < 16:
+    if not is_wide_enough(kernel.channels, kernel.column.extent):
         return False
     axes = zip((window.y, window.x), window.dilations, strict=True)
     return all(sizes.at_most(5 * gap, var.extent) for var, gap in axes)

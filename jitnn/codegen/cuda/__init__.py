@@ -41,7 +41,7 @@ class CudaGenerator(Generator):
     def __init__(self, target: GpuTarget) -> None:
         self.target = target
 
-    def weight_layout(self, dtype: DType, columns: int, depth: int) -> WeightLayout:
+    def weight_layout(self, dtype: DType, columns: int, depth: int, channels: int) -> WeightLayout:
         return weight_layout(dtype, depth)
 
     def generate(self, kernel: Kernel, name: str) -> Program:
