@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import weakref
+from contextlib import ExitStack
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -15,6 +17,8 @@ from jitnn.ir.target import CpuTarget
 
 # llvmlite runs one call at a time anyway. Holding this across a fork keeps its state whole.
 _LOCK = Lock().held_across_forks()
+_EMITTERS = itertools.cycle([Lock().held_across_forks() for _ in range(16)])
+"""One is held while a module's code is emitted. A fork takes them all, before `_LOCK`."""
 _LIBRARY_NUMBERS = itertools.count()
 _LIBRARIES_PER_LINKER = 32
 
@@ -25,6 +29,28 @@ def _linker(generation: int) -> Any:
     return llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """As `machine.emit_object`, but outside the lock that llvmlite takes for every call.
+
+    LLVM is thread-safe between contexts and machines of their own, and this is most of its time.
+    """
+    ffi = llvm().ffi
+    with ffi.OutputString() as error:
+        with next(_EMITTERS):
+            buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    with _LOCK:
+        try:
+            start, size = (
+                ffi.lib.LLVMPY_GetBufferStart(buffer),
+                ffi.lib.LLVMPY_GetBufferSize(buffer),
+            )
+            return ctypes.string_at(start, size)
+        finally:
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
 class LlvmCompiler(Compiler):
     """Runs LLVM's back end alone: the generator's text is already vectorised and hoisted."""
 
@@ -32,6 +58,7 @@ class LlvmCompiler(Compiler):
 
     def __init__(self, target: CpuTarget) -> None:
         self.target = target
+        self._idle_machines: list[Any] = []
 
     @cached_property
     def _features(self) -> str:
@@ -45,8 +72,7 @@ class LlvmCompiler(Compiler):
         version = host().llvm_version
         return f"llvm {version} {self.target.triple} {self.target.cpu} {self._features}"
 
-    @cached_property
-    def _machine(self) -> Any:
+    def new_machine(self) -> Any:
         return (
             llvm()
             .Target.from_triple(self.target.triple)
@@ -57,23 +83,25 @@ class LlvmCompiler(Compiler):
 
     def compile(self, source: str, *, has_variables: bool = False) -> bytes:
         """`has_variables` says that the text keeps values on the stack, not in registers."""
-        with _LOCK:
-            header = (  # On the first line, so that errors have the source's line numbers.
-                f'target datalayout = "{self._machine.target_data}" '
-                f'target triple = "{self.target.triple}" '
-            )
-            with (
-                llvm().create_context() as context,
-                llvm().parse_assembly(header + source, context) as module,
-            ):
+        with ExitStack() as stack:
+            with _LOCK:
+                machine = self._idle_machines.pop() if self._idle_machines else self.new_machine()
+                header = (  # On the first line, so that errors have the source's line numbers.
+                    f'target datalayout = "{machine.target_data}" '
+                    f'target triple = "{self.target.triple}" '
+                )
+                stack.callback(_close, context := llvm().create_context())
+                stack.callback(_close, module := llvm().parse_assembly(header + source, context))
                 module.verify()
                 if has_variables:
                     passes = llvm().create_new_module_pass_manager()
                     passes.add_sroa_pass()
                     passes.add_simplify_cfg_pass()
                     tuning = llvm().create_pipeline_tuning_options()
-                    passes.run(module, llvm().create_pass_builder(self._machine, tuning))
-                return bytes(self._machine.emit_object(module))
+                    passes.run(module, llvm().create_pass_builder(machine, tuning))
+            binary = _emit_object(machine, module)
+        self._idle_machines.append(machine)
+        return binary
 
     def compile_edited(self, source: str) -> bytes:
         from jitnn.devices.cpu_isolation import compile_apart
@@ -81,10 +109,10 @@ class LlvmCompiler(Compiler):
         return compile_apart(self.target, source)
 
 
-def _unload(library: Any, linker: Any) -> None:
-    """Holding the linker until now keeps the garbage collector from closing it first."""
+def _close(resource: Any, owner: Any = None) -> None:
+    """Holding its owner until now keeps the garbage collector from closing that first."""
     with _LOCK:
-        library.close()
+        resource.close()
 
 
 def link(binary: bytes, *names: str) -> Code:
@@ -98,5 +126,5 @@ def link(binary: bytes, *names: str) -> Code:
         linker = _linker(number // _LIBRARIES_PER_LINKER)
         library = builder.link(linker, f"jitnn{number}")
     code = Code({name: library[name] for name in names})
-    weakref.finalize(code, _unload, library, linker).atexit = False
+    weakref.finalize(code, _close, library, linker).atexit = False
     return code

@@ -34,6 +34,7 @@ from jitnn.ir.target import GpuTarget, Target
 from jitnn.passes.settings import Settings
 from jitnn.runtime.binding import Binding
 from jitnn.runtime.executor import Executor
+from jitnn.runtime.library import KernelLibrary
 from jitnn.runtime.overlap import any_overlap, require_apart
 from jitnn.runtime.scheduler import Scheduler
 from jitnn.support.cache import DiskCache, dump_folder
@@ -92,7 +93,9 @@ class Runner:
             partial(_store, model, options, self.target, self.edits),
             frozenset(options.keep_wide),
         )
-        make_tracer = partial(_tracer, model, options, self.target, self.tune, self.edits)
+        make_tracer = partial(
+            _tracer, model, options, self.target, self.tune, self.edits, scheduler.library
+        )
         self._planner = Planner(make_tracer, open_store, scheduler.prepare, keep_wide)
         cached = DiskCache(options.cache_folder).cached
         self._executor = Executor(scheduler, cached, options.loop_timeout)
@@ -388,6 +391,7 @@ def _tracer(
     target: Target,
     tune: Tune | None,
     edits: Sequence[Edit],
+    library: KernelLibrary,
     planner: Planner,
 ) -> WholeTracer:
     from jitnn.compiler.stages import StageBuilder
@@ -405,9 +409,10 @@ def _tracer(
         isinstance(target, GpuTarget),
         target.has_float8,
     )
-    return WholeTracer(
-        model, StageBuilder(generator, settings, planner.prepare, tune, planner.keeps_loops, edits)
+    builder = StageBuilder(
+        generator, settings, planner.prepare, library.start, tune, planner.keeps_loops, edits
     )
+    return WholeTracer(model, builder)
 
 
 def _in_one_stage(call: Call, planner: Planner) -> Stage | None:

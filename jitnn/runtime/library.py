@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from jitnn.devices.base import Compiler
 from jitnn.devices.opening import numba_compiler_beside
 from jitnn.ir.kernel import Program
-from jitnn.runtime.dispatch import Dispatcher
+from jitnn.runtime.dispatch import CallFuture, Dispatcher
 from jitnn.runtime.stats import Stats
 from jitnn.support.cache import DiskCache, cache_key
 from jitnn.support.progress import progress
@@ -30,6 +30,8 @@ class KernelLibrary:
         self.compiler, self._cache, self._stats = compiler, cache, stats
         self.given, self.binaries = frozenset(given), dict(given)
         """By `key`."""
+        self._pool = Dispatcher(os.cpu_count() or 1)
+        self._started: dict[str, CallFuture] = {}
 
     def compiler_of(self, program: Program) -> Compiler:
         is_python = program.language == "python"
@@ -45,23 +47,32 @@ class KernelLibrary:
         if key not in self.given:
             self.binaries.pop(key, None)
 
+    def start(self, program: Program) -> None:
+        """Begins to compile it, for a later `compiling` to finish."""
+        if job := self._job(program):
+            self._started[self.key(program)] = job
+
+    def _job(self, program: Program) -> CallFuture | None:
+        """None if its binary is at hand. A job has one owner, who may cancel it."""
+        job = self._started.pop(key := self.key(program), None)
+        if key in self.binaries:
+            return None
+        if job and not job.is_inherited:
+            return job
+        if (binary := self._cache.read(key)) is not None:
+            self.binaries[key] = binary
+            return None
+        work = partial(self.compiler_of(program).compile, program.source)
+        return self._pool.submit(work, len(program.source), None)
+
     @contextmanager
     def compiling(self, programs: Iterable[Program]) -> Iterator[None]:
-        """Compile whatever is missing, in parallel, while the body runs."""
-        missing: dict[str, Program] = {}
-        for program in programs:
-            key = self.key(program)
-            if key in self.binaries or key in missing:
-                continue
-            if (binary := self._cache.read(key)) is None:
-                missing[key] = program
-            else:
-                self.binaries[key] = binary
-        pool, jobs = Dispatcher(os.cpu_count() or 1), {}
+        """Compile whatever is missing, in parallel and longest first, while the body runs."""
+        jobs: dict[str, CallFuture] = {}
         try:
-            for key, program in sorted(missing.items(), key=lambda item: -len(item[1].source)):
-                work = partial(self.compiler_of(program).compile, program.source)
-                jobs[key] = pool.submit(work, 0, None)
+            for program in programs:
+                if (key := self.key(program)) not in jobs and (job := self._job(program)):
+                    jobs[key] = job
             with progress("compiling kernels", len(jobs)) as activity:
                 for job in jobs.values():
                     job.add_done_callback(activity.advance)

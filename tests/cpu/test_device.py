@@ -12,14 +12,16 @@ import pytest
 
 from jitnn.devices.base import Launch
 from jitnn.devices.cpu import CpuDevice
+from jitnn.devices.cpu_compiler import LlvmCompiler
+from jitnn.devices.cpu_host import host_target
 from jitnn.devices.cpu_pool import usable_cores
 from jitnn.ir.arena import ALIGNMENT
 from jitnn.ir.dtypes import I64
 from jitnn.ir.errors import DeviceError, OptionError
 from jitnn.ir.index import Var
 from jitnn.ir.kernel import MapKernel
-from tests.cpu.harness import Compiled
-from tests.cpu.kernels import Tensor
+from tests.cpu.harness import Compiled, generator_for
+from tests.cpu.kernels import Tensor, softmax
 
 SIZE = 5003
 
@@ -58,6 +60,17 @@ def test_workers_wake_after_sleeping():
     for _ in range(5):
         assert relay_is_right(compiled, 1)
         time.sleep(0.02)
+
+
+def test_threads_compile_the_same_code_together_as_in_turn():
+    generator = generator_for("host")
+    sources = [generator.generate(softmax((5, 30 + n), 1), "k").source for n in range(24)]
+    compiler = LlvmCompiler(host_target(1))
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(compiler.compile, sources))
+
+    assert together == [LlvmCompiler(host_target(1)).compile(source) for source in sources]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -169,7 +169,7 @@ def assembly(processor, kernel):
     target = target_of(processor)
     with SizeScope([20]).active():
         source = CpuGenerator(target).generate(kernel, "kernel").source
-    return LlvmCompiler(target)._machine.emit_assembly(llvm.parse_assembly(source))
+    return LlvmCompiler(target).new_machine().emit_assembly(llvm.parse_assembly(source))
 
 
 def blocks(text):

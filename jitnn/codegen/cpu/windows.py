@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from jitnn.codegen.cpu.analysis import accesses, has_lookup, points, scattered
 from jitnn.codegen.cpu.arithmetic import apply
@@ -121,6 +121,7 @@ def as_strip(axes: Sequence[Var], stores: tuple[Store, ...], lanes: int) -> Stri
         count = min((n for n in counts if n <= extent), key=lambda n: -(-extent // n) * (n + 1))
     start = Var("strip", pixel.extent - (count - 1))
 
+    @cache
     def unrolled(across: Var | None) -> list[list[Scalar]]:
         taps = [{}] if across is None else [{across: k} for k in range(sizes.fixed(across.extent))]
         return [
