@@ -26,10 +26,10 @@ from jitnn.interop.lifecycle.memory import element_type
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F32, FLOATS, U8, DType
 from jitnn.ir.errors import InputError, ShapeError
-from jitnn.ir.index import product
 from jitnn.ops import Tensor
 from jitnn.ops.builder import known
 from jitnn.ops.rules import axis_of
+from jitnn.ops.views import along_axis
 
 Function = Callable[..., Tensor]
 
@@ -72,12 +72,6 @@ def pool(
     return _sliding(layers.pool, x=x, nchw=nchw, **rest)
 
 
-def _along(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    """With its first axis under `axis` of x."""
-    trailing = x.ndim - axis_of(axis, x.ndim) - parameter.ndim
-    return parameter.reshape(*parameter.shape, *[1] * trailing)
-
-
 def batch_norm(
     x: Tensor, statistics: Sequence[Tensor], nchw: bool, epsilon: float = 1e-4
 ) -> Tensor:
@@ -87,11 +81,12 @@ def batch_norm(
 
 
 def prelu(x: Tensor, slopes: Tensor, nchw: bool) -> Tensor:
-    return ops.leaky_relu(x, _along(slopes, x, 1 if nchw else -1))
+    return ops.leaky_relu(x, along_axis(slopes, 1 if nchw else -1, x.ndim))
 
 
 def scale(x: Tensor, gain: Tensor, offset: Tensor, axis: int = 0, act: int = 0) -> Tensor:
-    return arithmetic.activate(x * _along(gain, x, axis) + _along(offset, x, axis), act)
+    gain, offset = (along_axis(y, axis, x.ndim) for y in (gain, offset))
+    return arithmetic.activate(x * gain + offset, act)
 
 
 def layer_norm(
@@ -164,11 +159,6 @@ def power(a: Tensor, b: Tensor, scale: float = 1, shift: float = 0) -> Tensor:
     if (scale, shift) != (1, 0):
         a = (a if a.dtype in FLOATS else a.astype(F32)) * scale + shift
     return mixed(a, b, ops.power)
-
-
-def flatten(x: Tensor, axis: int = 1) -> Tensor:
-    cut = axis if axis == x.ndim else axis_of(axis, x.ndim)
-    return x.reshape(product(x.shape[:cut]), product(x.shape[cut:]))
 
 
 def full_connection(

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from jitnn import ops
 from jitnn.frontends.operations.mappings import arithmetic, detection, layers, movement
 from jitnn.nnrt import adapters
+from jitnn.ops import rearranging
 
 Function = Callable[..., Any]
 
@@ -133,7 +134,7 @@ TABLE: dict[str, Signature] = {
     "LESS": _comparison(ops.less),
     "SELECT": _SELECT,
     "SQUARE": _unary(ops.square, "N"),
-    "FLATTEN": _op(adapters.flatten, "X", "x:T", ":T2"),
+    "FLATTEN": _op(rearranging.flatten, "X", "x:T", ":T2", axis=1),
     "DEPTH_TO_SPACE": _op(adapters.depth_to_space, "X", "x:T4", ":T4", nchw=False),
     "RANGE": _op(adapters.arange, "N", "x:T", ":N1"),
     "INSTANCE_NORM": _op(

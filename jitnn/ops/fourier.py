@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import F64, DType
@@ -10,7 +11,7 @@ from jitnn.ir.index import Size, ceil_div
 from jitnn.ops import elementwise as ew
 from jitnn.ops import views
 from jitnn.ops.creation import arange
-from jitnn.ops.indexing import take
+from jitnn.ops.products import matmul
 from jitnn.ops.tensor import Tensor
 
 Pair = tuple[Tensor, Tensor]
@@ -28,31 +29,28 @@ def _roots(rows: Size, columns: Size, length: Size, dtype: DType) -> Pair:
     return ew.cos(angles).astype(dtype), sines.astype(dtype)
 
 
-def frames_of(signal: Tensor, length: Size, step: int) -> Tensor:
-    """The whole windows along axis 1, as axes 1 and 2."""
-    starts = arange(0, signal.shape[1] - length + 1, step)
-    return take(signal, starts[:, None] + arange(length), 1)
-
-
 def overlap_add(frames: Tensor, step: Size, length: Size) -> Tensor:
     """Sums windows, which are the last two axes and start `step` apart, into `length` samples."""
     *batch, count, width = frames.shape
-    layers, kept = sizes.fixed(ceil_div(width, step)), [(0, 0)] * len(batch)
+    layers = sizes.fixed(ceil_div(width, step))
     frames = fitted(frames, layers * step).reshape(*batch, count, layers, step)
     # Sample r of block b is the sum over the layers l of that of frame b - l.
     rows = arange(count + layers - 1) - arange(layers)[:, None] + (layers - 1)
-    padded = views.pad(frames, [*kept, (layers - 1, layers - 1), (0, 0), (0, 0)])
+    padded = views.pad_axis(frames, -3, layers - 1, layers - 1)
     blocks = padded[..., rows, arange(layers)[:, None], :].sum(-3)
     return fitted(blocks.reshape(*batch, (count + layers - 1) * step), length)
 
 
 def fitted(x: Tensor, length: Size) -> Tensor:
     """The last axis cut to a length, or filled up with zeros."""
-    return views.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, length - x.shape[-1])])
+    return views.pad_axis(x, -1, 0, length - x.shape[-1])
 
 
-def complex_product(a: Pair, b: Pair) -> Pair:
-    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
+def complex_product(
+    a: Pair, b: Pair, times: Callable[[Tensor, Tensor], Tensor] = ew.multiply
+) -> Pair:
+    """`times` may be any product that is linear in both operands."""
+    return times(a[0], b[0]) - times(a[1], b[1]), times(a[0], b[1]) + times(a[1], b[0])
 
 
 def fourier_transform(real: Tensor, imaginary: Tensor | None, bins: Size) -> Pair:
@@ -62,7 +60,7 @@ def fourier_transform(real: Tensor, imaginary: Tensor | None, bins: Size) -> Pai
         cos, sin = _roots(length, bins, length, real.dtype)
         if imaginary is None:
             return real @ cos, real @ sin
-        return real @ cos - imaginary @ sin, real @ sin + imaginary @ cos
+        return complex_product((real, imaginary), (cos, sin), matmul)
     divisors = range(math.isqrt(length), 1, -1) if isinstance(length, int) else ()
     inner = next((n for n in divisors if length % n == 0), None)
     if inner is None:

@@ -62,7 +62,7 @@ def _with_margins(x: Tensor, axis: int, before: int, after: int, mode: str) -> T
         part = views.slice(x, axis, start, start + taken)
         if mode == "edge":
             return views.broadcast_to(part, views.replaced(x.shape, axis, width))
-        return part if mode == "wrap" else part[(*[slice(None)] * axis, slice(None, None, -1))]
+        return part if mode == "wrap" else views.flip(part, [axis])
 
     return views.concat([margin(before, True), x, margin(after, False)], axis)
 

@@ -1,4 +1,4 @@
-"""Moving elements in blocks, and by tuples of indices."""
+"""Moving elements in blocks, in windows, and by tuples of indices."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jitnn.ops as ops
 from jitnn.ir import sizes
 from jitnn.ir.errors import ShapeError
-from jitnn.ir.index import Size
+from jitnn.ir.index import Size, product
 from jitnn.ops.indexing import scatter_at, take_at
 from jitnn.ops.rules import at_least, axis_of, of_rank
 from jitnn.ops.tensor import Tensor
@@ -20,6 +20,23 @@ def tile(x: Tensor, counts: Sequence[Size]) -> Tensor:
     spread = ops.expand_dims(x, range(0, 2 * x.ndim, 2))
     repeated = ops.broadcast_to(spread, [size for pair in pairs for size in pair])
     return ops.reshape(repeated, [count * size for count, size in pairs])
+
+
+def sliding_windows(x: Tensor, axis: int, length: Size, step: int = 1) -> Tensor:
+    """The whole windows along an axis, which two replace: the window, and the place in it."""
+    starts = ops.arange(0, x.shape[axis_of(axis, x.ndim)] - length + 1, step)
+    return ops.take(x, starts[:, None] + ops.arange(length), axis)
+
+
+def flatten(x: Tensor, axis: int) -> Tensor:
+    """The axes before `axis` become the rows, and the rest the columns."""
+    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    return x.reshape(product(x.shape[:axis]), product(x.shape[axis:]))
+
+
+def pieces(x: Tensor, axis: int, length: Size, count: int) -> list[Tensor]:
+    """Of one length, but for those that the end of the axis cuts short."""
+    return [ops.slice(x, axis, n * length, (n + 1) * length) for n in range(count)]
 
 
 def depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:

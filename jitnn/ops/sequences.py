@@ -25,10 +25,9 @@ def float_range(first: Tensor, end: Tensor, step: Tensor) -> Tensor:
 
 def running(function: str, x: Tensor, axis: int, exclusive: int, reverse: int) -> Tensor:
     """Totals by "add" or "mul". An `exclusive` one leaves its own element out."""
-    axis, step = axis_of(axis, x.ndim), -1 if reverse else 1
     if exclusive:
-        shift = [(step, -step) if a == axis else (0, 0) for a in range(x.ndim)]
-        x = views.pad(x, shift, int(function == "mul"))
+        step = -1 if reverse else 1
+        x = views.pad_axis(x, axis, step, -step, int(function == "mul"))
     return cumulative(function, x, axis, bool(reverse))
 
 

@@ -156,5 +156,4 @@ def _cut(x: Tensor, axis: int, start: Size, stop: Size) -> Tensor:
         and sizes.at_most(stop, x.shape[axis])
     ):
         return views.slice(x, axis, start, stop)
-    amounts = (-start, stop - x.shape[axis])
-    return views.pad(x, [amounts if a == axis else (0, 0) for a in range(x.ndim)])
+    return views.pad_axis(x, axis, -start, stop - x.shape[axis])

@@ -374,6 +374,27 @@ def pad(x: TensorLike, amounts: Sequence[Sequence[Size]], value: TensorLike = 0)
     return apply(Pad(before, after), x, reshape(as_tensor(value, x.dtype), ()))
 
 
+def pad_axis(x: Tensor, axis: int, before: Size, after: Size, value: TensorLike = 0) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    return pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.ndim)], value)
+
+
+def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    for axis in axes:
+        x = slice(x, axis, step=-1)
+    return x
+
+
+def along_axis(x: Tensor, axis: int, rank: int) -> Tensor:
+    """Ready to broadcast to a tensor of that rank, with its first axis at `axis`."""
+    return reshape(x, x.shape + (1,) * (rank - axis_of(axis, rank) - x.ndim))
+
+
+def with_least_rank(x: Tensor, rank: int) -> Tensor:
+    """With leading axes of size 1, if it has too few."""
+    return reshape(x, (1,) * (rank - x.ndim) + x.shape)
+
+
 @dataclass(frozen=True)
 class Copy(Bijection):
     """The same elements, stored anew: for an output that repeats a value, or in another layout."""

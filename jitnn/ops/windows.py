@@ -17,7 +17,7 @@ from jitnn.ops.creation import ones
 from jitnn.ops.products import Contraction, MatrixExtents, contraction_type
 from jitnn.ops.rules import as_shape, common_type, of_least_rank
 from jitnn.ops.tensor import Tensor, TensorLike
-from jitnn.ops.views import View, reshape, transpose, within
+from jitnn.ops.views import View, along_axis, transpose, within
 
 PerAxis = int | Sequence[int]
 Padding = int | Sequence[Size | Sequence[Size]]
@@ -195,7 +195,7 @@ def conv(
     bias = as_tensor(bias, dtype)
     if not sizes.same_shape(bias.shape, weight.shape[:1]):
         raise ShapeError(f"the bias needs one entry for each filter of {weight!r}, not {bias!r}")
-    return result + reshape(bias, bias.shape + (1,) * (x.ndim - 2))
+    return result + along_axis(bias, 1, x.ndim)
 
 
 def pool(

@@ -12,7 +12,8 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, I16, Array
 from jitnn.ir.errors import ShapeError
 from jitnn.ops import Tensor
-from jitnn.ops.fourier import fourier_transform, frames_of
+from jitnn.ops.fourier import fitted, fourier_transform
+from jitnn.ops.rearranging import sliding_windows
 from jitnn.transforms.base import Transform
 from jitnn.transforms.parameters import COUNT, POSITIVE, Interval, Values
 
@@ -47,7 +48,7 @@ class Spectrogram(Transform):
         if sizes.less(x.shape[1], self.n_fft):
             raise ShapeError(f"{x!r} is shorter than one frame of {self.n_fft} samples")
         window = ops.constant(np.hanning(self.n_fft + 1)[:-1], F32)
-        frames = frames_of(x, self.n_fft, self.hop_length) * window
+        frames = sliding_windows(x, 1, self.n_fft, self.hop_length) * window
         real, imaginary = fourier_transform(frames, None, self.n_fft // 2 + 1)
         return (real * real + imaginary * imaginary) ** (self.power / 2)
 
@@ -109,6 +110,6 @@ class WhisperLogMel(LogMel):
 
     def apply(self, x: Tensor, values: Values) -> Tensor:
         length = self.seconds * self.sample_rate
-        x = ops.pad(x, [(0, 0), (0, length - x.shape[1])]).reshape(x.shape[0], length)
+        x = fitted(x, length).reshape(x.shape[0], length)
         logs = super().apply(x, values)[..., :-1]
         return (ops.maximum(logs, logs.max((1, 2), keepdims=True) - 8) + 4) / 4

@@ -18,6 +18,7 @@ from jitnn.ir.dtypes import BOOL, F64, FLOATS, INTEGERS, value_range
 from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ops import Tensor, padding, rearranging
 from jitnn.ops.rules import as_shape, at_least, axes_of, axis_of, broadcast_shape
+from jitnn.ops.views import with_least_rank
 
 
 @implements(np.full_like)
@@ -141,8 +142,7 @@ ON_TENSORS |= {np.tril: _triangle(True), np.triu: _triangle(False)}
 
 
 def _parts(arrays: Any, dtype: Any, rank: int = 0) -> list[Tensor]:
-    parts = [array(x, dtype) for x in promoted(*map(array, arrays))]
-    return [ops.reshape(x, (1,) * (rank - x.ndim) + x.shape) for x in parts]
+    return [with_least_rank(array(x, dtype), rank) for x in promoted(*map(array, arrays))]
 
 
 @implements(np.concatenate)

@@ -19,7 +19,7 @@ from jitnn.ops.compaction import unravel
 from jitnn.ops.elementwise import elementwise
 from jitnn.ops.indexing import Sources, scatter_at, take_at
 from jitnn.ops.rules import broadcast_shape
-from jitnn.ops.views import Concat
+from jitnn.ops.views import Concat, along_axis
 
 ALL = slice(None)
 
@@ -191,7 +191,7 @@ def _with_region(x: Tensor, items: list[Any], value: Tensor, axis: int = 0) -> T
     end = first + (length - 1) * step + 1
     if step > 1 and length != 1:
         spread = ops.slice(ops.repeat(part, step, axis), axis, 0, end - first)
-        hit = ops.reshape(ops.arange(end - first) % step == 0, (-1, *[1] * (x.ndim - axis - 1)))
+        hit = along_axis(ops.arange(end - first) % step == 0, axis, x.ndim)
         part = ops.where(hit, spread, ops.slice(x, axis, first, end))
     return ops.concat([*_pieces(x, axis, 0, first), part, *_pieces(x, axis, end, size)], axis)
 

@@ -18,6 +18,7 @@ from jitnn.ir.dtypes import F64
 from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ops import Tensor, linear_algebra
 from jitnn.ops.checks import require
+from jitnn.ops.rearranging import sliding_windows
 from jitnn.ops.rules import axes_of, of_least_rank, of_rank
 
 
@@ -94,9 +95,7 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
     margins = {"valid": (0, 0), "same": (width // 2, (width - 1) // 2), "full": (width - 1,) * 2}
     if mode not in margins:
         raise ShapeError(f"the mode must be one of {list(margins)}, not {mode!r}")
-    padded = ops.pad(a, [margins[mode]])
-    windows = ops.take(padded, ops.arange(padded.size - width + 1)[:, None] + ops.arange(width))
-    return ops.sum(windows * v, 1)
+    return ops.sum(sliding_windows(ops.pad(a, [margins[mode]]), 0, width) * v, 1)
 
 
 @implements(np.convolve)

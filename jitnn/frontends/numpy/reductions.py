@@ -21,6 +21,7 @@ from jitnn.ops import Tensor
 from jitnn.ops.builder import known_sizes
 from jitnn.ops.checks import require
 from jitnn.ops.rules import axes_of, axis_of, of_rank
+from jitnn.ops.views import along_axis
 
 Rule = Callable[..., Any]
 
@@ -179,7 +180,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     if not sizes.same_shape(x.shape, weights.shape):
         if not isinstance(axis, int) or not sizes.same_shape(weights.shape, [x.shape[axis]]):
             raise ShapeError(f"the weights {weights!r} must match {x!r}, or else its one axis")
-        weights = ops.reshape(weights, (-1, *[1] * (x.ndim - 1 - axis_of(axis, x.ndim))))
+        weights = along_axis(weights, axis, x.ndim)
     scale = ops.sum(ops.broadcast_to(weights, x.shape), axis, keepdims)
     result = ops.sum(x * weights, axis, keepdims) / scale
     return require(result, scale != 0, "the weights of an average must not sum to zero")

@@ -30,6 +30,7 @@ from jitnn.ops import Tensor
 from jitnn.ops.builder import supported
 from jitnn.ops.dynamic import as_seen, user_code
 from jitnn.ops.indexing import take_at
+from jitnn.ops.rearranging import sliding_windows
 from jitnn.ops.rules import axes_of, axis_of, broadcast_shape
 
 on_arrays = functools.partial(implements, table=ON_ARRAYS)
@@ -214,8 +215,7 @@ def sliding_window_view(x: TracedArray, window_shape: Any, axis: Any = None) -> 
         for a, width in zip(axes, widths, strict=True):
             if not width > 0 or sizes.less(x.shape[a], width):
                 raise ShapeError(f"a window of {width} does not fit axis {a} of {x!r}")
-            starts = ops.arange(x.shape[a] - width + 1)
-            x = ops.moveaxis(ops.take(x, starts[:, None] + ops.arange(width), a), a + 1, -1)
+            x = ops.moveaxis(sliding_windows(x, a, width), a + 1, -1)
         return x
 
     return x.viewed(View(read, None, keeps_order=False))

@@ -13,6 +13,7 @@ from jitnn.ir.dtypes import F32, Array, DType
 from jitnn.ir.errors import ModelError, ShapeError
 from jitnn.ops import Tensor
 from jitnn.ops.quantized import dequantize, quantize
+from jitnn.ops.views import along_axis
 
 Dimensions = tuple[int | None, ...] | None
 """None is an unknown size, or an unknown rank."""
@@ -41,7 +42,7 @@ class Quantization(NamedTuple):
             return ops.constant(entries[0], F32)
         if self.axis >= x.ndim or not sizes.equal(x.shape[self.axis], len(entries)):
             raise ShapeError(f"{len(entries)} scales do not suit axis {self.axis} of {x!r}")
-        return ops.constant(entries, F32).reshape(-1, *[1] * (x.ndim - 1 - self.axis))
+        return along_axis(ops.constant(entries, F32), self.axis, x.ndim)
 
 
 @dataclass

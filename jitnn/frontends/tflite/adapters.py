@@ -37,6 +37,7 @@ from jitnn.ops.builder import from_sizes
 from jitnn.ops.fourier import fourier_transform
 from jitnn.ops.rules import at_least, axis_of, of_least_rank, of_rank
 from jitnn.ops.sorting import equal_rows
+from jitnn.ops.views import along_axis
 
 _GRID_BITS = 10
 _LSTM_INTERMEDIATES = 5
@@ -61,7 +62,7 @@ def resize_bilinear(
         ends, last = int(align_corners and length > 1), image.shape[axis] - 1
         step = ((last + 1 - ends) * whole + (length - ends) // 2) // (length - ends)
         points = ops.relu(ops.arange(length) * step + half_pixel * (step // 2 - whole // 2))
-        share = (points & whole - 1).reshape(-1, *[1] * (3 - axis))
+        share = along_axis(points & whole - 1, axis, 4)
         below, above = (
             ops.take(image, ops.minimum((points >> _GRID_BITS) + n, last), axis).astype(I64)
             for n in (0, 1)
@@ -112,7 +113,7 @@ def update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
         if size != length:
             place = ops.arange(size, dtype=starts.dtype) - ops.clip(starts[axis], 0, size - length)
             update = ops.take(update, ops.clip(place, 0, length - 1), axis)
-            inside &= ((place >= 0) & (place < length)).reshape(-1, *[1] * (x.ndim - 1 - axis))
+            inside &= along_axis((place >= 0) & (place < length), axis, x.ndim)
     return ops.where(inside, update, x)
 
 

@@ -15,7 +15,8 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, F64, FLOATS, I32, Array
 from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ops import Tensor
-from jitnn.ops.fourier import fourier_transform, frames_of
+from jitnn.ops.fourier import fitted, fourier_transform
+from jitnn.ops.rearranging import sliding_windows
 from jitnn.ops.rules import at_least, of_rank
 
 _MAX_FILTER_WEIGHTS = 1 << 24
@@ -71,8 +72,8 @@ def spectrogram(x: Tensor, window: int, stride: int, squared: bool = False) -> T
     at_least("the stride", 1, stride)
     length = 1 << (window - 1).bit_length()
     taper = 0.5 - 0.5 * ops.cos(ops.arange(window, dtype=F64) * (math.tau / window))
-    frames = frames_of(of_rank("the input", x, 2).T, window, stride) * taper.astype(x.dtype)
-    padded = ops.pad(frames, [(0, 0), (0, 0), (0, length - window)])
+    frames = sliding_windows(of_rank("the input", x, 2).T, 1, window, stride)
+    padded = fitted(frames * taper.astype(x.dtype), length)
     real, imaginary = fourier_transform(padded, None, length // 2 + 1)
     power = real * real + imaginary * imaginary
     return power if squared else ops.sqrt(power)

@@ -15,6 +15,7 @@ from jitnn.ops import Tensor
 from jitnn.ops.attend import masked_softmax
 from jitnn.ops.padding import repeat
 from jitnn.ops.rules import of_least_rank
+from jitnn.ops.views import pad_axis
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:
@@ -108,8 +109,8 @@ def attention(
     if mask is not None:
         mask = mask if mask.dtype in FLOATS | {BOOL} else mask.astype(q.dtype)
         if mask.ndim and sizes.less(mask.shape[-1], total):
-            missing = [*[(0, 0)] * (mask.ndim - 1), (0, total - mask.shape[-1])]
-            mask = ops.pad(mask, missing, False if mask.dtype == BOOL else -math.inf)
+            hidden = False if mask.dtype == BOOL else -math.inf
+            mask = pad_axis(mask, -1, 0, total - mask.shape[-1], hidden)
     offset: Tensor | Size = 0 if past_keys is None else past_keys.shape[2]
     if lengths is not None:
         lengths = lengths.reshape(-1, 1, 1, 1)

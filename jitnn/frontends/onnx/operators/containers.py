@@ -9,7 +9,7 @@ from jitnn.frontends.onnx.types import Traced, one_int, one_size, size_list
 from jitnn.ir import sizes
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import ceil_div
-from jitnn.ops import Tensor
+from jitnn.ops import Tensor, rearranging
 from jitnn.ops.rules import axis_of
 
 
@@ -62,7 +62,7 @@ def split_to_sequence(
     if sizes.less(step, 1):
         raise ShapeError(f"pieces must be at least 1 long, not {sizes.describe(step)}")
     count = trip_count(ceil_div(size, sizes.dimension(step)))
-    pieces = [ops.slice(x, axis, i * step, (i + 1) * step) for i in range(count)]
+    pieces = rearranging.pieces(x, axis, step, count)
     return pieces if keepdims or split is not None else [ops.squeeze(x, axis) for x in pieces]
 
 

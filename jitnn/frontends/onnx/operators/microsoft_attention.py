@@ -27,6 +27,7 @@ from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
 from jitnn.ops.rules import at_least, of_least_rank, of_rank
+from jitnn.ops.views import pad_axis
 
 _HIDDEN_SCORE = -10000.0
 
@@ -170,7 +171,7 @@ def _cached(past: Tensor | None, new: Tensor, positions: Tensor, length: Size) -
     if past is None:
         return new
     of_rank("the cache", past, 4)
-    grown = ops.pad(past, [(0, 0), (0, 0), (0, sizes.maximum(length - past.shape[2], 0)), (0, 0)])
+    grown = pad_axis(past, 2, 0, sizes.maximum(length - past.shape[2], 0))
     places = ops.arange(grown.shape[2]) - positions[:, :1]
     inside = ops.clip(places, 0, new.shape[2] - 1)[:, None, :, None]
     placed = ops.take_along_axis(new, ops.broadcast_to(inside, grown.shape), 2)

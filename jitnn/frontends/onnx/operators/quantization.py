@@ -20,6 +20,7 @@ from jitnn.ops import Tensor
 from jitnn.ops.padding import repeat
 from jitnn.ops.quantized import dequantize, integer_conv, integer_matmul, quantize
 from jitnn.ops.rules import axis_of
+from jitnn.ops.views import along_axis
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -32,7 +33,7 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
         raise ShapeError(f"{parameter!r} has no entry for each part of axis {axis} of {x!r}")
     if block_size:
         return ops.slice(repeat(parameter, block_size, axis), axis, 0, x.shape[axis])
-    return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
+    return along_axis(parameter, axis, x.ndim)
 
 
 def _rounded(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> AnyTensor:

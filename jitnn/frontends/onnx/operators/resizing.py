@@ -20,6 +20,7 @@ from jitnn.ops import Tensor, sampling
 from jitnn.ops.builder import as_tensor, known
 from jitnn.ops.padding import repeat
 from jitnn.ops.rules import axes_of, common_type
+from jitnn.ops.views import along_axis
 
 _TRANSFORMS = (
     "align_corners",
@@ -162,7 +163,7 @@ def resize(
         points = _source_points(axis, transform, region, wide)
         if crops:
             beyond = (points < 0) | (points > axis.size - 1)
-            outside |= beyond.reshape(axis.length, *[1] * (x.ndim - 1 - axis.number))
+            outside |= along_axis(beyond, axis.number, x.ndim)
         if mode != "nearest":
             shrinks = antialias and sizes.less(axis.length, axis.size)
             kernel = sampling.LINEAR if mode == "linear" else sampling.cubic(cubic_coeff_a)

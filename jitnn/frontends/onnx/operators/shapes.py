@@ -9,7 +9,7 @@ from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import Ints, Traced, int_list, scalar, size_list
 from jitnn.ir import sizes
 from jitnn.ir.errors import ShapeError
-from jitnn.ir.index import Size, ceil_div, product
+from jitnn.ir.index import Size, ceil_div
 from jitnn.ops import Tensor, rearranging
 from jitnn.ops.padding import pad_from_edges
 from jitnn.ops.rules import axes_of, axis_of, broadcast_shape
@@ -31,8 +31,7 @@ def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
 
 @operator("Flatten", takes=Takes.BITS)
 def flatten(x: Tensor, *, axis: int) -> Tensor:
-    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
-    return ops.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+    return rearranging.flatten(x, axis)
 
 
 @operator("Squeeze", takes=Takes.BITS)
@@ -82,7 +81,7 @@ def split(
     if num_outputs != len(outputs):
         raise ShapeError(f"num_outputs is {num_outputs}, but it has {len(outputs)} outputs")
     length = ceil_div(x.shape[axis_of(axis, x.ndim)], num_outputs)
-    return tuple(ops.slice(x, axis, i * length, (i + 1) * length) for i in range(num_outputs))
+    return tuple(rearranging.pieces(x, axis, length, num_outputs))
 
 
 @operator("Slice", takes=Takes.BITS)

@@ -9,6 +9,7 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F64, DType, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ops import Tensor, fourier
+from jitnn.ops.rearranging import sliding_windows
 from jitnn.ops.rules import axis_of, of_rank
 
 _MEL_CORNER_HERTZ = 700
@@ -56,7 +57,7 @@ def stft(
     of_rank("the signal", signal, 3)
     length = signal.shape[1] if window is None else of_rank("the window", window, 1).shape[0]
     length = length if frame_length is None else one_size(frame_length)
-    frames = fourier.frames_of(signal, length, one_int(frame_step))
+    frames = sliding_windows(signal, 1, length, one_int(frame_step))
     return dft(frames if window is None else frames * window[:, None], onesided=onesided)
 
 

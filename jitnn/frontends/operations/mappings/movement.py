@@ -23,7 +23,7 @@ from jitnn.frontends.operations.graph import Operand
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import I32, INTEGERS
 from jitnn.ir.errors import ShapeError
-from jitnn.ops import Tensor, rearranging, sequences
+from jitnn.ops import Tensor, rearranging, sequences, views
 from jitnn.ops.builder import from_sizes
 from jitnn.ops.elementwise import as_tensors
 from jitnn.ops.rules import at_least, axis_of
@@ -139,7 +139,7 @@ def strided_slice(
 @moves
 def tile(x: Tensor, multiples: Ints) -> Tensor:
     counts = size_list(multiples)
-    return rearranging.tile(x.reshape(*[1] * (len(counts) - x.ndim), *x.shape), counts)
+    return rearranging.tile(views.with_least_rank(x, len(counts)), counts)
 
 
 @moves
@@ -149,9 +149,7 @@ def broadcast_to(x: Tensor, shape: Ints) -> Tensor:
 
 @moves
 def reverse(x: Tensor, axes: Ints) -> Tensor:
-    for axis in int_list(axes):
-        x = ops.slice(x, axis, step=-1)
-    return x
+    return views.flip(x, int_list(axes))
 
 
 def pad(x: Tensor, pads: Ints, value: Tensor | float = 0) -> Tensor:
@@ -212,7 +210,7 @@ def sparse_to_dense(
 def hashtable_lookup(queries: Tensor, keys: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     found = queries[:, None] == of_shape("keys", keys, x.shape[:1])
     hits, rows = ops.any(found, 1), ops.take(x, ops.argmax(found.astype(I32), 1))
-    return ops.where(hits.reshape(-1, *[1] * (x.ndim - 1)), rows, 0), hits
+    return ops.where(views.along_axis(hits, 0, x.ndim), rows, 0), hits
 
 
 def fill(shape: Ints, value: Tensor | float) -> Tensor:

@@ -14,7 +14,7 @@ from jitnn.frontends.torch.operators import arithmetic, indexing, layers, reduct
 from jitnn.frontends.torch.registry import COMPLEX_OPERATORS, OPERATORS, Result, operator
 from jitnn.frontends.torch.values import Complex, Operand, converted
 from jitnn.ir.dtypes import BOOL, F64, DType, compute_type
-from jitnn.ops import Tensor, special
+from jitnn.ops import Tensor, special, views
 from jitnn.ops.fourier import complex_product
 
 Number = Complex | Operand | complex
@@ -68,7 +68,7 @@ _by_parts(
     [
         *(shapes.reshape, shapes.reshape_to_result, shapes.flatten, shapes.expand, shapes.repeat),
         *(shapes.broadcast_in_dim, shapes.permute, shapes.transpose, shapes.reverse_axes),
-        *(shapes.slice_, shapes.select, shapes.flip, shapes.split, shapes.split_with_sizes),
+        *(shapes.slice_, shapes.select, views.flip, shapes.split, shapes.split_with_sizes),
         *(shapes.unbind, shapes.cat, shapes.stack, shapes.pad, shapes.overwrite, shapes.zeros),
         *(shapes.slice_scatter, shapes.select_scatter, shapes.full, shapes.scalar_tensor),
         *(indexing.index, indexing.index_select, indexing.gather, indexing.embedding),
@@ -157,8 +157,10 @@ def multiply(a: Number, b: Number, *, result: Result) -> Complex:
     return _times(x, y)
 
 
-def _times(a: Complex, b: Complex) -> Complex:
-    return Complex(*complex_product((a.real, a.imag), (b.real, b.imag)))
+def _times(
+    a: Complex, b: Complex, product: Callable[[Tensor, Tensor], Tensor] = ops.multiply
+) -> Complex:
+    return Complex(*complex_product((a.real, a.imag), (b.real, b.imag), product))
 
 
 @complex_operator("add prims.add")
@@ -295,16 +297,9 @@ def power(base: Number, exponent: Number, *, result: Result) -> Complex:
     return Complex(real, ops.where(is_one | is_zero, 0, imag))
 
 
-def _bilinear(product: Callable[[Tensor, Tensor], Tensor], a: Complex, b: Complex) -> Complex:
-    return Complex(
-        product(a.real, b.real) - product(a.imag, b.imag),
-        product(a.real, b.imag) + product(a.imag, b.real),
-    )
-
-
 @complex_operator("matmul mm.default bmm.default mv dot")
 def matmul(a: Complex, b: Complex, *, result: Result) -> Complex:
-    return _bilinear(ops.matmul, _as_complex(a, result.dtype), _as_complex(b, result.dtype))
+    return _times(_as_complex(a, result.dtype), _as_complex(b, result.dtype), ops.matmul)
 
 
 @complex_operator("convolution _convolution", ignores=("*",))
@@ -321,7 +316,7 @@ def convolution(
     groups: int,
 ) -> Complex:
     window = (stride, padding, dilation, transposed, output_padding, groups)
-    total = _bilinear(lambda a, b: layers.convolution(a, b, None, *window), x, weight)
+    total = _times(x, weight, lambda a, b: layers.convolution(a, b, None, *window))
     if bias is None:
         return total
     shape = (-1, *[1] * (x.real.ndim - 2))

@@ -20,6 +20,7 @@ from jitnn.ops.checks import require
 from jitnn.ops.creation import coordinates
 from jitnn.ops.indexing import Sources, scatter_at, take_at
 from jitnn.ops.leaves import Ramp
+from jitnn.ops.rearranging import sliding_windows
 from jitnn.ops.rules import axis_of, broadcast_shape
 
 Indices = Sequence[Tensor | None]
@@ -302,9 +303,7 @@ def as_strided_scatter(
 @operator("unfold", needs_axis=True)
 def unfold(x: Tensor, axis: int, length: Size, step: int, *, result: Result) -> Tensor:
     axis = axis_of(axis, x.ndim)
-    starts = ops.arange(0, x.shape[axis] - length + 1, step)
-    windows = ops.take(x, starts[:, None] + ops.arange(length), axis)
-    return ops.moveaxis(windows, axis + 1, -1).reshape(result.shape)
+    return ops.moveaxis(sliding_windows(x, axis, length, step), axis + 1, -1).reshape(result.shape)
 
 
 @operator(

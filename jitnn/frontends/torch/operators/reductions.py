@@ -16,6 +16,7 @@ from jitnn.ops.attend import masked_softmax
 from jitnn.ops.creation import coordinates
 from jitnn.ops.indexing import cumulative
 from jitnn.ops.rules import axes_of
+from jitnn.ops.views import pad_axis
 
 Dims = int | Sequence[int] | None
 
@@ -133,6 +134,6 @@ def running_logsumexp(x: Tensor, dim: int) -> Tensor:
     """Each round doubles the span that an element covers."""
     total, span = ops.moveaxis(x.astype(compute_type(x.dtype)), dim, -1), 1
     while sizes.less(span, x.shape[dim]):
-        earlier = ops.pad(total, [*[(0, 0)] * (x.ndim - 1), (span, -span)], -math.inf)
+        earlier = pad_axis(total, -1, span, -span, -math.inf)
         total, span = special.log_add_exp(total, earlier), 2 * span
     return ops.moveaxis(total, -1, dim)

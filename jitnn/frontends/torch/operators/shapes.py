@@ -12,8 +12,8 @@ from jitnn.frontends.torch.values import Operand, converted
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F64, FLOATS, I64, U8, DType
 from jitnn.ir.index import Size, ceil_div, product
-from jitnn.ops import Tensor
-from jitnn.ops.rearranging import tile
+from jitnn.ops import Tensor, views
+from jitnn.ops.rearranging import pieces, tile
 from jitnn.ops.rules import axis_of
 
 ALL = ("*",)
@@ -111,11 +111,7 @@ def select(x: Tensor, axis: int, position: Size) -> Tensor:
     return ops.take(x, position, axis)
 
 
-@operator("flip prims.rev", needs_axis=True)
-def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
-    for axis in axes:
-        x = ops.slice(x, axis, step=-1)
-    return x
+operator("flip prims.rev", needs_axis=True)(views.flip)
 
 
 @operator("split_with_sizes unsafe_split_with_sizes")
@@ -127,7 +123,7 @@ def split_with_sizes(x: Tensor, lengths: Sequence[Size], axis: int) -> list[Tens
 def split(x: Tensor, length: Size, axis: int) -> list[Tensor]:
     size = x.shape[axis]
     count = 1 if size == 0 else sizes.fixed(ceil_div(size, sizes.dimension(length)))
-    return [ops.slice(x, axis, part * length, (part + 1) * length) for part in range(count)]
+    return pieces(x, axis, length, count)
 
 
 @operator("unbind.int")
@@ -149,7 +145,7 @@ def stack(parts: Sequence[Tensor], axis: int, *, result: Result) -> Tensor:
 
 @operator("repeat")
 def repeat(x: Tensor, counts: Sequence[Size]) -> Tensor:
-    return tile(x.reshape((1,) * (len(counts) - x.ndim) + x.shape), counts)
+    return tile(views.with_least_rank(x, len(counts)), counts)
 
 
 @operator("constant_pad_nd")
