@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, ClassVar
 
 import numpy as np
 
 from jitnn.ir import scalar as sc
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import I64, INTEGERS, U64, Array, compute_type
+from jitnn.ir.dtypes import BOOL, I64, INTEGERS, U64, Array, DType, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.functions import FUNCTIONS
 from jitnn.ir.graph import Op, Operand, Point, Shape, TensorType, Value, broadcast_point
@@ -29,6 +30,8 @@ from jitnn.ops.views import Broadcast, broadcast_to, replaced, reshape
 Sources = tuple[int | None, ...]
 """For each axis of the data: the axis of the other side that runs along it, or None where the
 next position tensor says."""
+
+_NOT_POSITIONS = slice | EllipsisType | None
 
 
 def _data_point(
@@ -180,6 +183,11 @@ def take_at(data: Tensor, sources: Sources, positions: Sequence[Tensor], shape: 
     return apply(Take(sources, shape), data, *_aligned(positions, shape))
 
 
+def combiner_for(dtype: DType, combine: str) -> str:
+    """The sum of bools is their maximum, and their product their minimum."""
+    return {"add": "max", "mul": "min"}.get(combine, combine) if dtype == BOOL else combine
+
+
 def scatter_at(
     data: Tensor,
     sources: Sources,
@@ -192,6 +200,35 @@ def scatter_at(
         common_type([data], FUNCTIONS[combine].accepts)
     scattered = apply(Scatter(sources, combine), data, updates, *_aligned(positions, updates.shape))
     return data if 0 in updates.shape else scattered
+
+
+def locate(
+    shape: Shape, picks: Mapping[int, Tensor], adjacent: bool
+) -> tuple[Sources, list[Tensor], Shape]:
+    """NumPy's advanced indexing, as the arguments of `take_at`. `picks` has the indices by axis.
+
+    Their common axes stand where they do if they are `adjacent` in the key, and otherwise first.
+    """
+    common = broadcast_shape(*[positions.shape for positions in picks.values()])
+    kept = [axis for axis in range(len(shape)) if axis not in picks]
+    cut = min(picks) if adjacent else 0
+    before, after = kept[:cut], kept[cut:]
+    order = [*before, *[None] * len(common), *after]
+    sources = tuple(None if axis in picks else order.index(axis) for axis in range(len(shape)))
+    positions = [reshape(x, x.shape + (1,) * len(after)) for x in picks.values()]
+    return sources, positions, (*(shape[a] for a in before), *common, *(shape[a] for a in after))
+
+
+def are_adjacent(places: Collection[int]) -> bool:
+    return max(places) - min(places) + 1 == len(places)
+
+
+def without_ellipsis(x: Tensor, items: Sequence[Any], used: int) -> list[Any]:
+    """A key that indexes `used` axes, with slices for `...` and for the axes that are left over."""
+    at, *others = [n for n, item in enumerate(items) if item is ...] or [len(items)]
+    if used > x.ndim or others:
+        raise ShapeError(f"{x!r} takes at most {x.ndim} indices and one '...'")
+    return [*items[:at], *[builtins.slice(None)] * (x.ndim - used), *items[at + 1 :]]
 
 
 def _pick(x: Tensor, axis: int, position: Size) -> Tensor:
@@ -208,14 +245,12 @@ def take(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
     """As `numpy.take`: the axes of `indices` replace `axis`."""
     x, indices = as_tensor(x), as_tensor(indices)
     axis = axis_of(axis, x.ndim)
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if indices.size == 1 and indices.dtype in INTEGERS:
         only = indices.op.entries[0] if isinstance(indices.op, Sizes) else uniform_value(indices)
         if only is not None:
+            shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
             return reshape(_pick(x, axis, only), shape)
-    after = x.ndim - axis - 1
-    sources = (*range(axis), None, *range(len(shape) - after, len(shape)))
-    return take_at(x, sources, [reshape(indices, indices.shape + (1,) * after)], shape)
+    return take_at(x, *locate(x.shape, {axis: indices}, adjacent=True))
 
 
 def _along(x: Tensor, indices: Tensor, axis: int) -> Sources:
@@ -262,15 +297,12 @@ def cumulative(function: str, x: Tensor, axis: int, reverse: bool = False) -> Te
 @op
 def getitem(x: Tensor, key: Any) -> Tensor:
     """NumPy's indexing, with integers, slices, None, `...` and adjacent arrays of indices."""
-    items = list(key) if isinstance(key, tuple) else [key]
-    spare = x.ndim - sum(item is not None and item is not ... for item in items)
-    ellipses = [i for i, item in enumerate(items) if item is ...] or [len(items)]
-    if spare < 0 or len(ellipses) > 1:
-        raise ShapeError(f"{x!r} takes at most {x.ndim} indices and one '...'")
-    items[ellipses[0] : ellipses[0] + 1] = [builtins.slice(None)] * spare
-    picks = [i for i, item in enumerate(items) if not isinstance(item, builtins.slice | None)]
+    given = key if isinstance(key, tuple) else (key,)
+    places = [n for n, item in enumerate(given) if not isinstance(item, _NOT_POSITIONS)]
+    items = without_ellipsis(x, given, sum(item is not None and item is not ... for item in given))
+    picks = [i for i, item in enumerate(items) if not isinstance(item, _NOT_POSITIONS)]
     by_arrays = any(not isinstance(items[i], int | np.integer | Expr) for i in picks)
-    if by_arrays and picks[-1] - picks[0] + 1 != len(picks):
+    if by_arrays and not are_adjacent(picks):
         raise ShapeError("arrays of indices, and integers used with them, must be adjacent")
     for axis, item in enumerate(items):
         if item is None:
@@ -281,9 +313,5 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         for axis in reversed(picks):
             x = take(x, items[axis], axis)
         return x
-    positions = [as_tensor(items[axis]) for axis in picks]
-    before, after = x.shape[: picks[0]], x.shape[picks[-1] + 1 :]
-    shape = (*before, *broadcast_shape(*[p.shape for p in positions]), *after)
-    kept = range(len(shape) - len(after), len(shape))
-    sources = (*range(len(before)), *[None] * len(picks), *kept)
-    return take_at(x, sources, [reshape(p, p.shape + (1,) * len(after)) for p in positions], shape)
+    positions = {axis: as_tensor(items[axis]) for axis in picks}
+    return take_at(x, *locate(x.shape, positions, are_adjacent(places)))

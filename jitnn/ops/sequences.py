@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size
@@ -10,9 +11,10 @@ from jitnn.ops import elementwise as ew
 from jitnn.ops import views
 from jitnn.ops.builder import known
 from jitnn.ops.creation import arange, coordinates
-from jitnn.ops.indexing import as_positions, cumulative, take_along_axis
+from jitnn.ops.indexing import as_positions, cumulative, take, take_along_axis
+from jitnn.ops.rearranging import flatten
 from jitnn.ops.rules import axis_of
-from jitnn.ops.sorting import Groups, argsort, inverse_permutation
+from jitnn.ops.sorting import Groups, argsort, equal_rows, inverse_permutation
 from jitnn.ops.tensor import Tensor
 
 
@@ -45,7 +47,18 @@ def is_class(indices: Tensor, count: Size, axis: int) -> Tensor:
     return chosen == coordinates([count] * chosen.ndim, axis_of(axis, chosen.ndim))
 
 
-def by_first_occurrence(groups: Groups) -> Groups:
+def unique(
+    x: Tensor, axis: int | None, group: Callable[[Tensor], Groups]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The distinct slices along an axis, or the distinct elements; and then their `Groups`."""
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis)
+    groups = group(flatten(views.moveaxis(x, axis, 0), 1))
+    return take(x, groups.first, axis), *groups
+
+
+def by_first_occurrence(rows: Tensor) -> Groups:
+    """Groups the equal rows of a matrix, in the order in which they first occur."""
+    groups = equal_rows(rows)
     order = argsort(groups.first)
     inverse = inverse_permutation(order)[groups.inverse]
     return Groups(groups.first[order], inverse, groups.counts[order])

@@ -17,8 +17,7 @@ from jitnn.ops import Tensor
 from jitnn.ops.builder import contents
 from jitnn.ops.compaction import unravel
 from jitnn.ops.elementwise import elementwise
-from jitnn.ops.indexing import Sources, scatter_at, take_at
-from jitnn.ops.rules import broadcast_shape
+from jitnn.ops.indexing import Sources, are_adjacent, locate, scatter_at, take_at, without_ellipsis
 from jitnn.ops.views import Concat, along_axis
 
 ALL = slice(None)
@@ -76,10 +75,7 @@ def keeps_contiguous(items: list[Any]) -> bool:
 def _expanded(x: Tensor, items: list[Any]) -> list[Any]:
     """With slices for `...` and for the axes that are left over."""
     used = sum(i.ndim if _is_mask(i) else i is not None and i is not ... for i in items)
-    at, *others = [n for n, item in enumerate(items) if item is ...] or [len(items)]
-    if used > x.ndim or others:
-        raise ShapeError(f"{x!r} takes at most {x.ndim} indices and one '...'")
-    return [*items[:at], *[ALL] * (x.ndim - used), *items[at + 1 :]]
+    return without_ellipsis(x, items, used)
 
 
 def read(x: Tensor, items: list[Any]) -> Tensor:
@@ -157,14 +153,7 @@ def _gather(x: Tensor, items: list[Any]) -> _Gather:
             picks[len(basic)] = positions
             basic.append(None if _is_mask(item) and not item.ndim else ALL)
     region = ops.getitem(x, tuple(basic)).shape
-    picked = broadcast_shape(*[positions.shape for positions in picks.values()])
-    kept = [axis for axis in range(len(region)) if axis not in picks]
-    # Indices that are apart put their axes first.
-    at = min(picks) if places[-1] - places[0] + 1 == len(places) else 0
-    shape = (*[region[a] for a in kept[:at]], *picked, *[region[a] for a in kept[at:]])
-    moved = {axis: n + len(picked) * (n >= at) for n, axis in enumerate(kept)}
-    aligned = [ops.reshape(p, p.shape + (1,) * (len(kept) - at)) for p in picks.values()]
-    return _Gather(tuple(basic), tuple(map(moved.get, range(len(region)))), aligned, shape)
+    return _Gather(tuple(basic), *locate(region, picks, are_adjacent(places)))
 
 
 def nonzero(x: Tensor) -> list[Tensor]:

@@ -15,7 +15,7 @@ from jitnn.ir.dtypes import BOOL, FLOATS, I64, INTEGERS, U8, U64, DType, compute
 from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ops import Tensor, reductions, special
 from jitnn.ops.builder import uniform_value
-from jitnn.ops.indexing import cumulative
+from jitnn.ops.indexing import combiner_for, cumulative
 from jitnn.ops.rules import axes_of
 
 Rule = Callable[..., Any]
@@ -167,8 +167,7 @@ def combiner(ufunc: np.ufunc, dtype: DType) -> str:
     if ufunc not in _COMBINERS:
         known = ", ".join(each.__name__ for each in _COMBINERS)
         raise UnsupportedError(f"this method of {ufunc.__name__} is not supported, only of {known}")
-    name = _COMBINERS[ufunc]
-    return {"add": "max", "mul": "min"}.get(name, name) if dtype == BOOL else name
+    return combiner_for(dtype, _COMBINERS[ufunc])
 
 
 def _accumulated(ufunc: np.ufunc, x: Any, dtype: Any) -> Tensor:

@@ -36,7 +36,6 @@ from jitnn.ops import Tensor, rearranging, sequences
 from jitnn.ops.builder import from_sizes
 from jitnn.ops.fourier import fourier_transform
 from jitnn.ops.rules import at_least, axis_of, of_least_rank, of_rank
-from jitnn.ops.sorting import equal_rows
 from jitnn.ops.views import along_axis
 
 _GRID_BITS = 10
@@ -139,8 +138,9 @@ def reverse_sequences(x: Tensor, lengths: Tensor, time: int = 0, batch: int = 0)
 @moves
 def unique(x: Tensor) -> list[Tensor]:
     """In the order of their first occurrence; and the place of each element among them."""
-    groups = sequences.by_first_occurrence(equal_rows(of_rank("the input", x, 1)[:, None]))
-    return [x[groups.first], groups.inverse]
+    of_rank("the input", x, 1)
+    values, _, inverse, _ = sequences.unique(x, 0, sequences.by_first_occurrence)
+    return [values, inverse]
 
 
 def segments(x: Tensor, ids: Tensor, combine: str, count: Tensor | None = None) -> Tensor:

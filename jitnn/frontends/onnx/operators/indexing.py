@@ -7,9 +7,10 @@ from collections.abc import Callable
 from jitnn import ops
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import one_int
-from jitnn.ir.dtypes import BOOL, F64, FLOATS, I64, U64
+from jitnn.ir.dtypes import F64, FLOATS, I64, U64
 from jitnn.ops import Tensor, rearranging, sequences
 from jitnn.ops.creation import coordinates
+from jitnn.ops.indexing import combiner_for
 from jitnn.ops.rules import axis_of
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
@@ -37,10 +38,8 @@ def _scattered(
     reduction: str,
 ) -> Tensor:
     if reduction != "mean":
-        on_bools = {"add": "max", "mul": "min"} if x.dtype == BOOL else {}
-        return scatter(
-            x, updates, None if reduction == "none" else on_bools.get(reduction, reduction)
-        )
+        combine = None if reduction == "none" else combiner_for(x.dtype, reduction)
+        return scatter(x, updates, combine)
     wide = F64 if x.dtype in FLOATS else U64 if x.dtype == U64 else I64
     total = scatter(x.astype(wide), updates.astype(wide), "add")
     count = scatter(ops.ones(x.shape, wide), ops.ones(updates.shape, wide), "add")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from jitnn import ops
 from jitnn.frontends.onnx.registry import operator
 from jitnn.frontends.onnx.types import one_size
-from jitnn.ir.index import product
 from jitnn.ops import Tensor, sequences, sorting
 
 
@@ -27,8 +26,5 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 
 @operator("Unique")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int) -> tuple[Tensor, ...]:
-    source = x.reshape(x.size) if axis is None else x
-    rows = ops.moveaxis(source, axis or 0, 0)
-    groups = sorting.equal_rows(rows.reshape(rows.shape[0], product(rows.shape[1:])))
-    first, inverse, counts = groups if sorted else sequences.by_first_occurrence(groups)
-    return ops.take(source, first, axis or 0), first, inverse, counts
+    group = sorting.equal_rows if sorted else sequences.by_first_occurrence
+    return sequences.unique(x, axis, group)

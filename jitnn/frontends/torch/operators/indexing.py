@@ -18,7 +18,7 @@ from jitnn.ops import Tensor, compaction, fourier, views
 from jitnn.ops.builder import known_sizes
 from jitnn.ops.checks import require
 from jitnn.ops.creation import coordinates
-from jitnn.ops.indexing import Sources, scatter_at, take_at
+from jitnn.ops.indexing import Sources, are_adjacent, combiner_for, locate, scatter_at, take_at
 from jitnn.ops.leaves import Ramp
 from jitnn.ops.rearranging import sliding_windows
 from jitnn.ops.rules import axis_of, broadcast_shape
@@ -61,33 +61,16 @@ def _is_mask(x: Tensor | None) -> bool:
 
 
 def _located(x: Tensor, indices: Indices) -> tuple[Sources, list[Tensor], Shape]:
-    """NumPy's advanced indexing, as the arguments of `take_at`."""
     picks: list[Tensor | None] = []
     for index in indices:
         picks += list(ops.nonzero(index)) if index is not None and _is_mask(index) else [index]
     picked = {axis: index for axis, index in enumerate(picks) if index is not None}
-    common = broadcast_shape(*[index.shape for index in picked.values()])
-    kept = [axis for axis in range(x.ndim) if axis not in picked]
-    adjacent = max(picked) - min(picked) + 1 == len(picked)
-    before = kept[: min(picked)] if adjacent else []
-    after = kept[len(before) :]
-    shape = (*[x.shape[axis] for axis in before], *common, *[x.shape[axis] for axis in after])
-    order = [*before, *[None] * len(common), *after]
-    sources = tuple(None if axis in picked else order.index(axis) for axis in range(x.ndim))
-    return sources, [p.reshape(p.shape + (1,) * len(after)) for p in picked.values()], shape
+    return locate(x.shape, picked, are_adjacent(picked))
 
 
 @operator("index.Tensor _unsafe_index")
 def index(x: Tensor, indices: Indices) -> Tensor:
     return take_at(x, *_located(x, indices))
-
-
-def _combined(
-    x: Tensor, sources: Sources, positions: Sequence[Tensor], updates: Tensor, combine: str | None
-) -> Tensor:
-    if x.dtype == BOOL and combine in ("add", "mul"):
-        combine = "max" if combine == "add" else "min"
-    return scatter_at(x, sources, positions, updates, combine)
 
 
 @operator("index_put _unsafe_index_put")
@@ -100,10 +83,11 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> 
             fill = values.reshape(values.shape[max(values.ndim - rest, 0) :])
             return ops.where(last.astype(BOOL).reshape(last.shape + (1,) * rest), fill, x)
     sources, positions, shape = _located(x, indices)
+    combine = combiner_for(x.dtype, "add") if accumulate else None
     updates = ops.broadcast_to(
         values.reshape(values.shape[max(values.ndim - len(shape), 0) :]), shape
     )
-    return _combined(x, sources, positions, updates, "add" if accumulate else None)
+    return scatter_at(x, sources, positions, updates, combine)
 
 
 @operator("scatter", needs_axis=True)
@@ -115,9 +99,8 @@ def scatter(
     updates = converted(source, x.dtype)
     if updates.ndim:
         updates = updates[tuple(slice(size) for size in positions.shape)]
-    sources = tuple(None if a == axis_of(axis, x.ndim) else a for a in range(x.ndim))
-    updates = ops.broadcast_to(updates, positions.shape)
-    return _combined(x, sources, [_from_start(positions)], updates, _COMBINERS.get(reduce or ""))
+    combine = combiner_for(x.dtype, _COMBINERS[reduce]) if reduce in _COMBINERS else None
+    return ops.put_along_axis(x, _from_start(positions), updates, axis, combine)
 
 
 @operator("scatter_add", needs_axis=True)

@@ -8,8 +8,8 @@ from jitnn import ops
 from jitnn.frontends.torch.registry import operator
 from jitnn.frontends.torch.values import Operand, converted, promoted_type
 from jitnn.ir.dtypes import BOOL, U8
-from jitnn.ir.index import Size, product
-from jitnn.ops import Tensor, sorting
+from jitnn.ir.index import Size
+from jitnn.ops import Tensor, sequences, sorting
 from jitnn.ops.creation import coordinates
 from jitnn.ops.indexing import cumulative
 
@@ -83,11 +83,8 @@ def bucketize(x: Operand, edges: Tensor, *, right: bool) -> Tensor:
 def _distinct(names: str, group: Callable[[Tensor], sorting.Groups]) -> None:
     @operator(names, ignores=("*",))
     def distinct(x: Tensor, *, dim: int | None = None) -> list[Tensor]:
-        source = x.reshape(x.size) if dim is None else x
-        rows = ops.moveaxis(source, dim or 0, 0)
-        first, inverse, counts = group(rows.reshape(rows.shape[0], product(rows.shape[1:])))
-        inverse = inverse.reshape(x.shape) if dim is None else inverse
-        return [ops.take(source, first, dim or 0), inverse, counts]
+        values, _, inverse, counts = sequences.unique(x, dim, group)
+        return [values, inverse.reshape(x.shape) if dim is None else inverse, counts]
 
 
 _distinct("_unique _unique2 unique_dim", lambda rows: sorting.equal_rows(rows, equal_nan=False))
