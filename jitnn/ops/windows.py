@@ -17,9 +17,9 @@ from jitnn.ops.creation import ones
 from jitnn.ops.products import Contraction, MatrixExtents, contraction_type
 from jitnn.ops.rules import as_shape, common_type, of_least_rank
 from jitnn.ops.tensor import Tensor, TensorLike
-from jitnn.ops.views import View, along_axis, transpose, within
+from jitnn.ops.views import View, along_axis, pad, transpose, within
 
-PerAxis = int | Sequence[int]
+PerAxis = int | Sequence[Size]
 Padding = int | Sequence[Size | Sequence[Size]]
 """One amount for every side, or for each spatial axis an amount or a (before, after) pair."""
 _LONG_WINDOW = 1 << 10
@@ -32,6 +32,43 @@ class Window(NamedTuple):
     dilations: Shape
     before: Shape
     after: Shape
+
+    @property
+    def padding(self) -> list[tuple[Size, Size]]:
+        return list(zip(self.before, self.after, strict=True))
+
+    @property
+    def spans(self) -> list[Size]:
+        """From the first tap to the last."""
+        return [(n - 1) * gap + 1 for n, gap in zip(self.taps, self.dilations, strict=True)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As the convolutions and pools take them."""
+        return {"strides": self.strides, "padding": self.padding, "dilations": self.dilations}
+
+    def with_padding(self, pairs: Sequence[Sequence[Size]]) -> Window:
+        before, after = (as_shape([pair[side] for pair in pairs]) for side in (0, 1))
+        return self._replace(before=before, after=after)
+
+    def with_same_padding(self, extents: Sequence[Size], odd_at_end: bool = True) -> Window:
+        """Gives a window for every stride that starts in the image."""
+        pairs = []
+        for size, stride, span in zip(extents, self.strides, self.spans, strict=True):
+            total = sizes.maximum((ceil_div(size, stride) - 1) * stride + span - size, 0)
+            pairs.append(halves(total, odd_at_end))
+        return self.with_padding(pairs)
+
+    def rounded_up(self, extents: Sequence[Size]) -> Window:
+        """Makes room along each axis for a last, partial window, unless it starts in padding."""
+        pairs = []
+        for size, stride, span, (before, after) in zip(
+            extents, self.strides, self.spans, self.padding, strict=True
+        ):
+            last = ceil_div(size + before + after - span, stride) * stride
+            last -= stride if sizes.at_most(size + before, last) else 0
+            pairs.append((before, sizes.maximum(last + span - size - before, 0)))
+        return self.with_padding(pairs)
 
     def output_shape(self, x: Value) -> Shape:
         result = []
@@ -49,7 +86,7 @@ class Window(NamedTuple):
         point = tuple(
             i * stride + t * dilation - before for i, t, stride, dilation, before in steps
         )
-        sides = [amount for pair in zip(self.before, self.after, strict=True) for amount in pair]
+        sides = [amount for pair in self.padding for amount in pair]
         limits = zip(within(point, shape), sides, strict=True)
         return point, tuple(condition for condition, amount in limits if amount != 0)
 
@@ -74,20 +111,14 @@ def window_for(
         return listed
 
     pairs = [p if isinstance(p, Sequence) else (p, p) for p in per_axis("padding", padding)]
-    before, after = (as_shape([pair[side] for pair in pairs]) for side in (0, 1))
     named = {"the window": taps, "strides": strides, "dilations": dilations}
     extents, steps, gaps = (positive(name, given) for name, given in named.items())
-    return Window(extents, steps, gaps, before, after)
+    return Window(extents, steps, gaps, (), ()).with_padding(pairs)
 
 
-def padding_for_partial_window(
-    size: Size, stride: Size, span: Size, padding: tuple[Size, Size]
-) -> tuple[Size, Size]:
-    """Makes room along an axis for a last, partial window, unless it would start in padding."""
-    before, after = padding
-    last = ceil_div(size + before + after - span, stride) * stride
-    last -= stride if sizes.at_most(size + before, last) else 0
-    return before, sizes.maximum(last + span - size - before, 0)
+def halves(total: Size, odd_at_end: bool) -> tuple[Size, Size]:
+    half = total // 2
+    return (half, total - half) if odd_at_end else (total - half, half)
 
 
 @dataclass(frozen=True)
@@ -279,14 +310,20 @@ def average_pool(
     return (total / count).astype(x.dtype)
 
 
+def window_means(x: Tensor, window: Window, *, ceil_mode: bool, counts_padding: bool) -> Tensor:
+    """Average pooling with the options of ONNX and PyTorch."""
+    whole = window.rounded_up(x.shape[2:]) if ceil_mode else window
+    if counts_padding:
+        # What ceil_mode adds beyond the padding is never counted.
+        x = pad(x, [(0, 0), (0, 0), *window.padding])
+        ends = zip(whole.after, window.after, strict=True)
+        whole = whole.with_padding([(0, end - padded) for end, padded in ends])
+    return average_pool(x, whole.taps, **whole.settings)
+
+
 def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
     """Divides by `(bias + alpha * s) ** beta`, where s sums the squares of `size` near channels."""
     wide = of_least_rank("the input", x, 2).astype(compute_type(x.dtype))
     squares = (wide * wide).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
     total = pool("add", squares, (size, 1), 1, [((size - 1) // 2, size // 2), 0], 1)
     return (wide / (total.reshape(x.shape) * alpha + bias) ** beta).astype(x.dtype)
-
-
-def same_padding(size: Size, stride: Size, span: Size) -> Size:
-    """How much an axis needs in all, to give a window for every stride that starts in it."""
-    return sizes.maximum((ceil_div(size, stride) - 1) * stride + span - size, 0)

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitnn import ops
-from jitnn.frontends.onnx.geometry import AUTO_PAD, Geometry, explicit_padding, per_axis, shared_out
+from jitnn.frontends.onnx.geometry import (
+    AUTO_PAD,
+    explicit_padding,
+    per_axis,
+    window_of,
+)
 from jitnn.frontends.onnx.registry import operator
 from jitnn.frontends.onnx.types import size_list
 from jitnn.ir import sizes
@@ -14,10 +19,11 @@ from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import product
 from jitnn.ops import Tensor
 from jitnn.ops.indexing import scatter_at
+from jitnn.ops.peaks import tap_positions
 from jitnn.ops.rules import at_least, of_least_rank, of_rank
 from jitnn.ops.sampling import LINEAR, taps_around, total, weighted_pixels
-from jitnn.ops.transposed import conv_transpose as transposed
 from jitnn.ops.transposed import full_extents
+from jitnn.ops.windows import halves
 
 
 def _check_kernel(weight: Tensor, kernel_shape: Sequence[int]) -> None:
@@ -39,16 +45,8 @@ def conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     _check_kernel(weight, kernel_shape)
-    window = Geometry(x, weight.shape[2:], strides, dilations, pads, auto_pad)
-    return ops.conv(
-        x,
-        weight,
-        bias,
-        strides=window.strides,
-        padding=window.padding,
-        dilations=window.dilations,
-        groups=group,
-    )
+    window = window_of(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    return ops.conv(x, weight, bias, groups=group, **window.settings)
 
 
 @operator("ConvTranspose", auto_pad=AUTO_PAD)
@@ -77,9 +75,10 @@ def conv_transpose(
         full = full_extents(x, weight.shape[2:], strides, dilations)
         for axis, size in enumerate(wanted):
             spare = full[axis] + extra[axis] - size
-            padding[axis] = shared_out(spare, auto_pad) if sizes.at_most(0, spare) else (0, spare)
+            is_cut = sizes.at_most(0, spare)
+            padding[axis] = halves(spare, auto_pad == "SAME_UPPER") if is_cut else (0, spare)
     padding = [(before, after - more) for (before, after), more in zip(padding, extra, strict=True)]
-    return transposed(
+    return ops.conv_transpose(
         x, weight, bias, strides=strides, padding=padding, dilations=dilations, groups=group
     )
 
@@ -105,7 +104,7 @@ def deformable_conv(
     (images, channels, *extents), taps, grid = x.shape, weight.shape[2:], offsets.shape[2:]
     wide, rows = compute_type(x.dtype), images * offset_group
     offsets = offsets.astype(wide).reshape(rows, 1, product(taps), len(taps), *grid)
-    regular = Geometry(x, taps, strides, dilations, pads, "NOTSET").positions()
+    regular = tap_positions(window_of(x, taps, strides, dilations, pads), extents)
     points = [
         offsets[:, :, :, axis].reshape(rows, 1, *taps, *grid) + positions.astype(wide)
         for axis, positions in enumerate(regular)
@@ -134,10 +133,8 @@ def columns_to_image(
     of_rank("the input", x, 3)
     at_least("the block", 1, *taps)
     image = ops.zeros((x.shape[0], x.shape[1] // product(taps), *extents), x.dtype)
-    window = Geometry(image, taps, strides, dilations, pads, "NOTSET")
-    positions = [
-        p + before for p, (before, _) in zip(window.positions(), window.padding, strict=True)
-    ]
+    window = window_of(image, taps, strides, dilations, pads)
+    positions = list(map(ops.add, tap_positions(window, extents), window.before))
     grid = [p.shape[len(taps) + axis] for axis, p in enumerate(positions)]
     updates = x.reshape(*image.shape[:2], *taps, *grid)
     padded = ops.pad(image, [(0, 0), (0, 0), *window.padding])

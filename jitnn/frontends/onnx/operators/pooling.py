@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitnn import ops
-from jitnn.frontends.onnx.geometry import AUTO_PAD, Geometry, explicit_padding, per_axis
+from jitnn.frontends.onnx.geometry import AUTO_PAD, explicit_padding, per_axis, window_of
 from jitnn.frontends.onnx.registry import operator
 from jitnn.frontends.onnx.types import size_list
 from jitnn.ir.dtypes import compute_type
@@ -15,7 +15,7 @@ from jitnn.ops.compaction import unravel
 from jitnn.ops.peaks import peak_positions, tap_positions
 from jitnn.ops.rules import at_least
 from jitnn.ops.transposed import full_extents
-from jitnn.ops.windows import pool, without_idle_taps
+from jitnn.ops.windows import pool, window_means, without_idle_taps
 
 
 @operator("MaxPool", auto_pad=AUTO_PAD)
@@ -31,13 +31,13 @@ def max_pool(
     strides: Sequence[int] = (),
     outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    window = Geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
-    padding = window.padding_for(ceil_mode)
-    peaks = pool("max", x, kernel_shape, window.strides, padding, window.dilations)
+    window = window_of(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = window.rounded_up(x.shape[2:]) if ceil_mode else window
+    peaks = ops.max_pool(x, kernel_shape, **window.settings)
     if not any(outputs[1:]):
         return (peaks,)
     rank, extents = len(kernel_shape), x.shape[2:]
-    positions = tap_positions(without_idle_taps(window.window(ceil_mode), x), extents)
+    positions = tap_positions(without_idle_taps(window, x), extents)
     first = peak_positions(x, peaks, positions)
     if storage_order:
         index = unravel(first, extents)
@@ -58,14 +58,9 @@ def average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
-    padding = window.padding_for(ceil_mode)
-    if count_include_pad:
-        # What ceil_mode adds beyond the padding is never counted.
-        x = ops.pad(x, [(0, 0), (0, 0), *window.padding])
-        padding = [(0, a[1] - b[1]) for a, b in zip(padding, window.padding, strict=True)]
-    return ops.average_pool(
-        x, kernel_shape, strides=window.strides, padding=padding, dilations=window.dilations
+    window = window_of(x, kernel_shape, strides, dilations, pads, auto_pad)
+    return window_means(
+        x, window, ceil_mode=bool(ceil_mode), counts_padding=bool(count_include_pad)
     )
 
 
@@ -81,10 +76,10 @@ def lp_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = window_of(x, kernel_shape, strides, dilations, pads, auto_pad)
     at_least("p", 1, p)
-    powers, padding = abs(x).astype(compute_type(x.dtype)) ** p, window.padding_for(ceil_mode)
-    total = pool("add", powers, kernel_shape, window.strides, padding, window.dilations)
+    window = window.rounded_up(x.shape[2:]) if ceil_mode else window
+    total = pool("add", abs(x).astype(compute_type(x.dtype)) ** p, kernel_shape, **window.settings)
     return (total ** (1 / p)).astype(x.dtype)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 
 from jitnn import ops
-from jitnn.frontends.onnx.geometry import AUTO_PAD, Geometry
+from jitnn.frontends.onnx.geometry import AUTO_PAD, window_of
 from jitnn.frontends.onnx.operators.casts import cast, decoded
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import AnyTensor, is_float, scalar
@@ -147,17 +147,9 @@ def conv_integer(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Geometry(x, weight.shape[2:], strides, dilations, pads, auto_pad)
-    return integer_conv(
-        x,
-        weight,
-        None if x_zero is None else scalar(x_zero),
-        weight_zero,
-        strides=window.strides,
-        padding=window.padding,
-        dilations=window.dilations,
-        groups=group,
-    )
+    window = window_of(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    x_zero = None if x_zero is None else scalar(x_zero)
+    return integer_conv(x, weight, x_zero, weight_zero, groups=group, **window.settings)
 
 
 @operator("QLinearConv", auto_pad=AUTO_PAD, ignores=["kernel_shape"], forwards=conv_integer)

@@ -28,7 +28,7 @@ from jitnn.ops import Tensor, sampling
 from jitnn.ops.builder import as_tensor
 from jitnn.ops.rules import at_least, of_rank
 from jitnn.ops.transposed import full_extents
-from jitnn.ops.windows import padding_for_partial_window, same_padding
+from jitnn.ops.windows import Window
 
 SAME, VALID = 1, 2
 
@@ -57,17 +57,15 @@ class Sliding(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         return (*([] if self.stride_d is None else [self.stride_d]), self.stride_h, self.stride_w)
 
-    def settings(self, extents: Sequence[Size], taps: Sequence[Size]) -> dict[str, Any]:
-        strides, rank = self.strides, len(extents)
+    def window(self, extents: Sequence[Size], taps: Sequence[Size]) -> Window:
+        rank = len(extents)
         dilations = (self.dilation_d, self.dilation_h, self.dilation_w)[-rank:]
-        at_least("strides and dilations", 1, *strides, *dilations)
+        at_least("strides and dilations", 1, *self.strides, *dilations)
         at_least("pads", 0, *self.pad_h, *self.pad_w)
-        padding: list[Sequence[Size]] = [*[(0, 0)] * (rank - 2), self.pad_h, self.pad_w]
+        window = Window(tuple(taps), self.strides, dilations, (), ())
         if self.scheme is not None and chosen("padding", {SAME: True, VALID: False}, self.scheme):
-            axes = zip(extents, strides, taps, dilations, strict=True)
-            totals = [same_padding(size, step, (n - 1) * gap + 1) for size, step, n, gap in axes]
-            padding = [(total // 2, total - total // 2) for total in totals]
-        return {"strides": strides, "dilations": dilations, "padding": padding}
+            return window.with_same_padding(extents)
+        return window.with_padding([*[(0, 0)] * (rank - 2), self.pad_h, self.pad_w])
 
     def result(self, y: Tensor) -> Tensor:
         return in_layout(activate(y, self.act), self.nchw)
@@ -81,8 +79,8 @@ def conv(
     x, weight = sliding.operands(x, weight)
     if groups is None:
         groups = sizes.fixed(x.shape[1]) // max(sizes.fixed(weight.shape[1]), 1)
-    settings = sliding.settings(x.shape[2:], weight.shape[2:])
-    return sliding.result(ops.conv(x, weight, bias, groups=groups, **settings))
+    window = sliding.window(x.shape[2:], weight.shape[2:])
+    return sliding.result(ops.conv(x, weight, bias, groups=groups, **window.settings))
 
 
 def depthwise_conv(
@@ -112,18 +110,19 @@ def transpose_conv(
     extents = [size * step for size, step in zip(x.shape[2:], sliding.strides, strict=True)]
     if shape is not None:
         extents = list(counted("shape", int_list(shape), x.ndim)[1 + sliding.nchw :][: len(taps)])
-    settings = sliding.settings(extents, taps)
-    full = full_extents(x, taps, settings["strides"], settings["dilations"])
+    window = sliding.window(extents, taps)
+    full = full_extents(x, taps, window.strides, window.dilations)
     sized = shape is not None or sliding.scheme == SAME
-    settings["padding"] = [
+    cuts = [
         (front, (whole - front - size if sized else back) - more)
         for (front, back), whole, size, more in zip(
-            settings["padding"], full, extents, extra or [0] * len(taps), strict=True
+            window.padding, full, extents, extra or [0] * len(taps), strict=True
         )
     ]
     at_least("groups", 1, groups)
     grouped = weight.reshape(groups, filters // groups, depth, *taps).swapaxes(1, 2)
     weight = grouped.reshape(groups * depth, filters // groups, *taps)
+    settings = window.with_padding(cuts).settings
     return sliding.result(ops.conv_transpose(x, weight, bias, groups=groups, **settings))
 
 
@@ -141,11 +140,9 @@ def pool(
 ) -> Tensor:
     sliding, taps = Sliding(**how), (size_h, size_w)
     x = channels_first(x, sliding.nchw)
-    settings = sliding.settings(x.shape[2:], taps)
-    if round_up:
-        axes = (x.shape[2:], settings["strides"], taps, settings["padding"])
-        settings["padding"] = list(map(padding_for_partial_window, *axes))
-    return sliding.result(function(x, taps, **settings))
+    window = sliding.window(x.shape[2:], taps)
+    window = window.rounded_up(x.shape[2:]) if round_up else window
+    return sliding.result(function(x, taps, **window.settings))
 
 
 def fully_connected(

@@ -12,7 +12,7 @@ from jitnn.ir.dtypes import F64, FLOATS, compute_type
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
 from jitnn.ops.peaks import peak_positions, side_by_side, tap_positions
-from jitnn.ops.windows import padding_for_partial_window, pool, window_for
+from jitnn.ops.windows import Window, pool, window_for, window_means
 
 Ints = Sequence[int]
 
@@ -24,22 +24,12 @@ def per_axis(given: Sequence[Any], rank: int) -> list[Any]:
 
 def _pool_window(
     x: Tensor, rank: int, taps: Ints, strides: Ints, padding: Ints, gaps: Ints, ceil_mode: bool
-) -> tuple[Tensor, dict[str, Any]]:
-    """x with a batch axis, and the arguments for pooling it."""
+) -> tuple[Tensor, Window]:
+    """x with a batch axis, and the window that slides over it."""
     images = x if x.ndim == rank + 2 else x[None]
     given = (per_axis(listed, rank) for listed in (taps, strides or taps, padding, gaps))
     window = window_for(images, *given)
-    pairs = list(zip(window.before, window.after, strict=True))
-    if ceil_mode:
-        axes = zip(
-            images.shape[2:], window.taps, window.strides, window.dilations, pairs, strict=True
-        )
-        pairs = [
-            padding_for_partial_window(size, step, (count - 1) * gap + 1, pair)
-            for size, count, step, gap, pair in axes
-        ]
-    named = {"size": window.taps, "strides": window.strides, "dilations": window.dilations}
-    return images, {**named, "padding": pairs}
+    return images, window.rounded_up(images.shape[2:]) if ceil_mode else window
 
 
 def _like(x: Tensor, pooled: Tensor) -> Tensor:
@@ -53,8 +43,8 @@ def _pooling(rank: int) -> None:
         x: Tensor, taps: Ints, strides: Ints, padding: Ints, gaps: Ints, ceil_mode: bool
     ) -> list[Tensor]:
         images, window = _pool_window(x, rank, taps, strides, padding, gaps, ceil_mode)
-        peaks = ops.max_pool(images, **window)
-        positions = tap_positions(window_for(images, window.pop("size"), **window), x.shape[-rank:])
+        peaks = ops.max_pool(images, window.taps, **window.settings)
+        positions = tap_positions(window, x.shape[-rank:])
         return [_like(x, peaks), _like(x, peak_positions(images, peaks, positions))]
 
     @operator(f"max_pool{rank}d")
@@ -62,7 +52,7 @@ def _pooling(rank: int) -> None:
         x: Tensor, taps: Ints, strides: Ints, padding: Ints, gaps: Ints, ceil_mode: bool
     ) -> Tensor:
         images, window = _pool_window(x, rank, taps, strides, padding, gaps, ceil_mode)
-        return _like(x, ops.max_pool(images, **window))
+        return _like(x, ops.max_pool(images, window.taps, **window.settings))
 
     @operator(f"adaptive_max_pool{rank}d")
     def adaptive_max_pool(x: Tensor, counts: Sequence[Size]) -> list[Tensor]:
@@ -84,20 +74,17 @@ def _pooling(rank: int) -> None:
         count_padding: bool,
         divisor: int | None = None,
     ) -> Tensor:
-        images, window = _pool_window(x, rank, taps, strides, padding, [1], ceil_mode)
         if divisor is not None:
-            total = pool("add", images.astype(compute_type(x.dtype)), **window)
-            result = ops.divide(total, divisor)
-        else:
-            images = images if x.dtype in FLOATS else images.astype(F64)
-            if count_padding:
-                # What ceil_mode adds beyond the padding is never counted.
-                amounts = per_axis(padding, rank)
-                images = ops.pad(images, [(0, 0), (0, 0), *[(n, n) for n in amounts]])
-                pairs = zip(window["padding"], amounts, strict=True)
-                window["padding"] = [(0, after - n) for (_, after), n in pairs]
-            result = ops.average_pool(images, **window)
-        return _like(x, result)
+            images, window = _pool_window(x, rank, taps, strides, padding, [1], ceil_mode)
+            total = pool(
+                "add", images.astype(compute_type(x.dtype)), window.taps, **window.settings
+            )
+            return _like(x, ops.divide(total, divisor))
+        images, window = _pool_window(x, rank, taps, strides, padding, [1], False)
+        images = images if x.dtype in FLOATS else images.astype(F64)
+        return _like(
+            x, window_means(images, window, ceil_mode=ceil_mode, counts_padding=count_padding)
+        )
 
     @operator(f"adaptive_avg_pool{rank}d _adaptive_avg_pool{rank}d")
     def adaptive_average_pool(x: Tensor, counts: Sequence[Size]) -> Tensor:
