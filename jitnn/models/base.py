@@ -16,6 +16,7 @@ from jitnn.models.checkpoint import Checkpoint
 from jitnn.models.configuration import Configuration
 from jitnn.models.layers import Weights, grouped_attention, visible_keys
 from jitnn.ops import Tensor
+from jitnn.ops.attend import causal_mask
 
 PositionBias = Callable[[Tensor], Tensor]
 """From each key's position less each query's, as [batch or 1, queries, keys], to what is added to
@@ -150,7 +151,7 @@ class NoCache:
     ) -> Tensor:
         positions = ops.arange(keys.shape[2])
         distance = positions - positions[:, None]
-        mask = distance <= 0 if window is None else (distance <= 0) & (distance > -window)
+        mask = causal_mask(distance, window)
         if self.mask is not None:
             mask = mask & visible_keys(self.mask)
         if bias is not None:

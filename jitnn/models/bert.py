@@ -12,8 +12,9 @@ from jitnn.ir.dtypes import I64
 from jitnn.models.base import Family, float_spec, token_spec
 from jitnn.models.checkpoint import gives_token_types
 from jitnn.models.configuration import Configuration
-from jitnn.models.layers import ACTIVATIONS, Weights, join_heads, split_heads, visible_keys
+from jitnn.models.layers import ACTIVATIONS, Weights, visible_keys
 from jitnn.ops import Tensor
+from jitnn.ops.attend import join_heads, split_heads
 
 
 class Bert(Family):

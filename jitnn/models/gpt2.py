@@ -5,8 +5,9 @@ from __future__ import annotations
 from jitnn import ops
 from jitnn.models.base import Cache, CausalModel
 from jitnn.models.configuration import Configuration
-from jitnn.models.layers import ACTIVATIONS, Weights, join_heads, split_heads
+from jitnn.models.layers import ACTIVATIONS, Weights
 from jitnn.ops import Tensor
+from jitnn.ops.attend import join_heads, split_heads
 
 
 class Gpt2(CausalModel):

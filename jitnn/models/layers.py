@@ -10,6 +10,7 @@ from jitnn import ops
 from jitnn.ir.dtypes import BOOL, F32, FLOATS, Array
 from jitnn.ir.errors import ModelError
 from jitnn.ops import Tensor
+from jitnn.ops.attend import for_each_query_head
 from jitnn.ops.builder import source_operation
 from jitnn.ops.checks import require
 
@@ -83,16 +84,6 @@ class Weights:
         return embedding if tied and f"{name}.weight" not in self else name
 
 
-def split_heads(x: Tensor, heads: int) -> Tensor:
-    """From [batch, length, heads * size] to [batch, heads, length, size]."""
-    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
-
-
-def join_heads(x: Tensor) -> Tensor:
-    batch, heads, length, size = x.shape
-    return x.swapaxes(1, 2).reshape(batch, length, heads * size)
-
-
 def visible_keys(attention_mask: Tensor) -> Tensor:
     """A tokenizer's mask, ready to broadcast to [batch, heads, queries, keys]."""
     return attention_mask.astype(BOOL)[:, None, None, :]
@@ -102,6 +93,5 @@ def grouped_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None
 ) -> Tensor:
     """Over [batch, heads, length, size], where several heads of queries may share one of keys."""
-    group = queries.shape[1] // keys.shape[1]
-    keys, values = (ops.repeat(x, group, 1) if group != 1 else x for x in (keys, values))
+    keys, values = (for_each_query_head(x, queries) for x in (keys, values))
     return ops.attention(queries, keys, values, mask, scale=scale)

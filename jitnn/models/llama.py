@@ -8,9 +8,10 @@ from jitnn import ops
 from jitnn.ir.errors import ModelError
 from jitnn.models.base import Cache, CausalModel
 from jitnn.models.configuration import Configuration, NotImplementedSetting
-from jitnn.models.layers import ACTIVATIONS, Weights, join_heads, split_heads
+from jitnn.models.layers import ACTIVATIONS, Weights
 from jitnn.models.rotary import read_rotation
 from jitnn.ops import Tensor
+from jitnn.ops.attend import join_heads, split_heads
 
 
 class Llama(CausalModel):

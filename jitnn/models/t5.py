@@ -11,8 +11,9 @@ from jitnn import ops
 from jitnn.ir.dtypes import F32, I64, Array
 from jitnn.models.base import Cache, EncoderDecoder, PositionBias, float_spec, token_spec
 from jitnn.models.configuration import Configuration
-from jitnn.models.layers import ACTIVATIONS, Weights, join_heads, split_heads, visible_keys
+from jitnn.models.layers import ACTIVATIONS, Weights, visible_keys
 from jitnn.ops import Tensor
+from jitnn.ops.attend import join_heads, split_heads
 
 
 class T5(EncoderDecoder):

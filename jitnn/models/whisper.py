@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from jitnn import ops
 from jitnn.models.base import Cache, EncoderDecoder, float_spec, token_spec
 from jitnn.models.configuration import Configuration
-from jitnn.models.layers import ACTIVATIONS, Weights, join_heads, split_heads
+from jitnn.models.layers import ACTIVATIONS, Weights
 from jitnn.ops import Tensor
+from jitnn.ops.attend import join_heads, split_heads
 
 
 class Whisper(EncoderDecoder):

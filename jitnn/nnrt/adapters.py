@@ -28,6 +28,7 @@ from jitnn.ir.dtypes import BOOL, F32, FLOATS, U8, DType
 from jitnn.ir.errors import InputError, ShapeError
 from jitnn.ops import Tensor
 from jitnn.ops.builder import known
+from jitnn.ops.recurrent import stacked_layers
 from jitnn.ops.rules import axis_of
 from jitnn.ops.views import along_axis
 
@@ -291,25 +292,20 @@ def lstm(
 ) -> list[Tensor]:
     """The header gives neither the order of the gates nor weights for a projection. Both are as in
     MindSpore Lite: input, output, forget, cell; and one more input."""
-    ways, units = 1 + bidirectional, states[1].shape[2]
-    cells = ways * num_layers
+    cells, units = (1 + bidirectional) * num_layers, states[1].shape[2]
     if projection is not None:
         of_shape("the projection", projection, (cells, proj_size or states[0].shape[2], units))
     elif proj_size:
         raise ShapeError(f"a PROJ_SIZE of {proj_size} needs the projection's weights as input 6")
     of_shape("the hidden weights", weights[1], (cells, 4 * units, states[0].shape[2]))
-    last_states = []
-    for layer in range(num_layers):
-        sequences = []
-        for number in range(layer * ways, (layer + 1) * ways):
-            w, r, b = (tensor[number] for tensor in weights)
-            bias = b.reshape(2, -1).sum(0) if has_bias else ops.zeros(4 * units, x.dtype)
-            gates = [*_gates(w), *_gates(r), *[None] * 3, *_gates(bias)]
-            cell = [*gates, None if projection is None else projection[number], None]
-            steps = recurrent.lstm_layer(cell, [state[number] for state in states])
-            steps = _with_zoneout(steps, (zoneout_hidden, zoneout_cell))
-            y, _, *last = steps.run(x, backward=bool(number % ways))
-            sequences.append(y)
-            last_states.append(last)
-        x = ops.concat(sequences, -1)
-    return [x, *map(ops.stack, zip(*last_states, strict=True))]
+
+    def run(number: int, x: Tensor, backward: bool) -> list[Tensor]:
+        w, r, b = (tensor[number] for tensor in weights)
+        bias = b.reshape(2, -1).sum(0) if has_bias else ops.zeros(4 * units, x.dtype)
+        gates = [*_gates(w), *_gates(r), *[None] * 3, *_gates(bias)]
+        cell = [*gates, None if projection is None else projection[number], None]
+        layer = recurrent.lstm_layer(cell, [state[number] for state in states])
+        y, _, *last = _with_zoneout(layer, (zoneout_hidden, zoneout_cell)).run(x, backward=backward)
+        return [y, *last]
+
+    return stacked_layers(run, x, num_layers, bidirectional)

@@ -1,7 +1,8 @@
-"""Attention as one op, so that its score matrix need never be stored."""
+"""Attention as one op, so that its score matrix need never be stored; and its heads and masks."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F32, FLOATS, HALVES, DType, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import Op, Operand, Point, TensorType, Value
+from jitnn.ir.index import Size
 from jitnn.ir.kernel import ACCUMULATOR, ZeroedRows
 from jitnn.ir.terms import substitute
 from jitnn.ops import elementwise as ew
 from jitnn.ops.builder import apply, as_tensor, op
 from jitnn.ops.creation import arange
+from jitnn.ops.padding import repeat
 from jitnn.ops.products import matmul
 from jitnn.ops.reductions import max as reduce_max
 from jitnn.ops.reductions import softmax
@@ -88,6 +91,51 @@ def masked_softmax(scores: Tensor, axis: int = -1) -> Tensor:
     return ew.where(reduce_max(scores, axis, True) == -math.inf, 0, softmax(scores, axis))
 
 
+def join_masks(a: Tensor | None, b: Tensor) -> Tensor:
+    """Each is true where a key may be seen, or is added to the scores. `a` may be the scores."""
+    if a is None:
+        return b
+    if a.dtype == BOOL:
+        return a & b if b.dtype == BOOL else join_masks(b, a)
+    return ew.where(b, a, -math.inf) if b.dtype == BOOL else a + b.astype(a.dtype)
+
+
+def key_distances(queries: Size, keys: Size, offset: Tensor | Size) -> Tensor:
+    """How far each key lies after each query, where the first query is at `offset`."""
+    return arange(keys) - (arange(queries)[:, None] + offset)
+
+
+def causal_mask(distances: Tensor, window: int | None) -> Tensor:
+    """A query sees at most `window` keys, its own included."""
+    return distances <= 0 if window is None else (distances <= 0) & (distances > -window)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """From [batch, length, heads * size] to [batch, heads, length, size]."""
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    batch, heads, length, size = x.shape
+    return x.swapaxes(1, 2).reshape(batch, length, heads * size)
+
+
+def for_each_query_head(x: Tensor, queries: Tensor) -> Tensor:
+    """Keys or values of which each head serves a group of the queries' heads."""
+    if x.shape[-3] == 0 or not sizes.equal(queries.shape[-3] % x.shape[-3], 0):
+        raise ShapeError(f"the heads of {x!r} must divide those of the queries, {queries!r}")
+    return repeat(x, queries.shape[-3] // x.shape[-3], -3)
+
+
+def _scale_for(queries: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(max(sizes.fixed(queries.shape[-1]), 1)) if scale is None else scale
+
+
+def attention_scores(queries: Tensor, keys: Tensor, scale: float | None = None) -> Tensor:
+    """The whole matrix, in at least float32."""
+    return matmul(queries, keys.mT, dtype=compute_type(queries.dtype)) * _scale_for(queries, scale)
+
+
 @op
 def attention(
     queries: TensorLike,
@@ -112,7 +160,6 @@ def attention(
         raise ShapeError(f"{rule}, unlike queries {q!r}, keys {k!r} and values {v!r}")
     batch = broadcast_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     q, k, v = (broadcast_to(x, batch + x.shape[-2:]) for x in (q, k, v))
-    scale = 1 / math.sqrt(max(sizes.fixed(q.shape[-1]), 1)) if scale is None else scale
     shape = (*q.shape[:-1], k.shape[-2])
     masks = [] if mask is None else [as_tensor(mask)]
     if causal:
@@ -121,13 +168,10 @@ def attention(
         common_type([x], FLOATS | {BOOL})
         broadcast_to(x, shape)
     if not fits_one_kernel(k, v):
-        scores = matmul(q, k.mT, dtype=compute_type(dtype)) * scale
-        for x in masks:
-            hidden = x.dtype == BOOL
-            scores = ew.where(x, scores, -math.inf) if hidden else scores + x.astype(scores.dtype)
+        scores = functools.reduce(join_masks, masks, attention_scores(q, k, scale))
         weights = masked_softmax(scores) if masks else softmax(scores)
         return matmul(weights.astype(dtype), v)
-    score = ACCUMULATOR * scale
+    score = ACCUMULATOR * _scale_for(q, scale)
     for position, x in enumerate(masks):
         entry = score_input(position, x.dtype)
         hidden = x.dtype == BOOL

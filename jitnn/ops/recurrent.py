@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jitnn.ops import elementwise as ew
-from jitnn.ops import loops
+from jitnn.ops import loops, views
 from jitnn.ops.tensor import Tensor
 
 Activation = Callable[[Tensor], Tensor]
@@ -81,3 +81,21 @@ def recur(
     scanned = [rows[::order] for rows in (driven, running) if rows is not None]
     states, (history,) = loops.scan(trip, states, scanned, reads)
     return [history[::order], *states]
+
+
+def stacked_layers(
+    run: Callable[[int, Tensor, bool], Sequence[Tensor]], x: Tensor, count: int, bidirectional: bool
+) -> list[Tensor]:
+    """The last layer's hidden states, with its directions side by side; then all the last states.
+
+    `run` takes a cell's number, its input and whether it goes backward, and gives what `recur` does.
+    """
+    finals: list[Sequence[Tensor]] = []
+    for _ in range(count):
+        histories = []
+        for backward in (False, True) if bidirectional else (False,):
+            history, *final = run(len(finals), x, backward)
+            histories.append(history)
+            finals.append(final)
+        x = views.concat(histories, -1)
+    return [x, *map(views.stack, zip(*finals, strict=True))]

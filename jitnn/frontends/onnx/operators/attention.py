@@ -8,62 +8,43 @@ from collections.abc import Sequence
 from jitnn import ops
 from jitnn.frontends.onnx.registry import operator
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import BOOL, FLOATS, compute_type
+from jitnn.ir.dtypes import BOOL, FLOATS
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
-from jitnn.ops.attend import masked_softmax
-from jitnn.ops.padding import repeat
+from jitnn.ops.attend import (
+    attention_scores,
+    for_each_query_head,
+    join_heads,
+    join_masks,
+    key_distances,
+    masked_softmax,
+    split_heads,
+)
 from jitnn.ops.rules import of_least_rank
 from jitnn.ops.views import pad_axis
 
 
-def split_heads(x: Tensor, heads: int | None) -> Tensor:
+def as_heads(x: Tensor, heads: int | None) -> Tensor:
     """[batch, length, hidden] as [batch, heads, length, head size], which passes unchanged."""
     if x.ndim == 4:
         return x
     if x.ndim != 3 or heads is None or heads < 1:
         raise ShapeError(f"{x!r} needs four axes, or three and a number of heads, not {heads}")
-    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
-
-
-def merge_heads(x: Tensor) -> Tensor:
-    batch, heads, length, size = x.shape
-    return x.swapaxes(1, 2).reshape(batch, length, heads * size)
+    return split_heads(x, heads)
 
 
 def appended(past: Tensor | None, new: Tensor) -> Tensor:
     return new if past is None else ops.concat([past, new], 2)
 
 
-def joined(a: Tensor | None, b: Tensor) -> Tensor:
-    """Two masks as one. Each is true where a key may be seen, or is added to the scores."""
-    if a is None:
-        return b
-    if a.dtype == BOOL:
-        return a & b if b.dtype == BOOL else joined(b, a)
-    return ops.where(b, a, -math.inf) if b.dtype == BOOL else a + b.astype(a.dtype)
-
-
-def distances(queries: Size, keys: Size, offset: Tensor | Size) -> Tensor:
-    """How far each key lies after each query, where the first query is at `offset`."""
-    return ops.arange(keys) - (ops.arange(queries)[:, None] + offset)
-
-
-def _for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
-    if x.shape[1] == 0 or not sizes.equal(q.shape[1] % x.shape[1], 0):
-        raise ShapeError(f"the heads of {x!r} must divide those of the queries, {q!r}")
-    return repeat(x, q.shape[1] // x.shape[1], 1)
-
-
 def score_stages(
     q: Tensor, k: Tensor, mask: Tensor | None, scale: float | None, softcap: float = 0
 ) -> list[Tensor]:
     """The scaled products, then capped, then masked, and then as probabilities."""
-    scale = 1 / math.sqrt(max(sizes.fixed(q.shape[-1]), 1)) if scale is None else scale
-    products = ops.matmul(q, _for_each_query_head(k, q).mT, dtype=compute_type(q.dtype)) * scale
+    products = attention_scores(q, for_each_query_head(k, q), scale)
     capped = ops.tanh(products / softcap) * softcap if softcap else products
-    masked = capped if mask is None else joined(capped, mask)
+    masked = capped if mask is None else join_masks(capped, mask)
     return [products, capped, masked, masked_softmax(masked)]
 
 
@@ -76,10 +57,10 @@ def attend(
     softcap: float = 0,
 ) -> Tensor:
     """Over [batch, heads, length, head size], where groups of queries may share a head of keys."""
-    v = _for_each_query_head(v, q).astype(q.dtype)
+    v = for_each_query_head(v, q).astype(q.dtype)
     if softcap:
         return score_stages(q, k, mask, scale, softcap)[-1].astype(v.dtype) @ v
-    return ops.attention(q, _for_each_query_head(k, q), v, mask, scale=scale)
+    return ops.attention(q, for_each_query_head(k, q), v, mask, scale=scale)
 
 
 @operator("Attention", ignores=["softmax_precision"], qk_matmul_output_mode=range(4))
@@ -102,9 +83,9 @@ def attention(
     softcap: float,
     outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    q = split_heads(queries, q_num_heads)
-    k = appended(past_keys, split_heads(keys, kv_num_heads))
-    v = appended(past_values, split_heads(values, kv_num_heads))
+    q = as_heads(queries, q_num_heads)
+    k = appended(past_keys, as_heads(keys, kv_num_heads))
+    v = appended(past_values, as_heads(values, kv_num_heads))
     total = k.shape[2]
     if mask is not None:
         mask = mask if mask.dtype in FLOATS | {BOOL} else mask.astype(q.dtype)
@@ -114,14 +95,14 @@ def attention(
     offset: Tensor | Size = 0 if past_keys is None else past_keys.shape[2]
     if lengths is not None:
         lengths = lengths.reshape(-1, 1, 1, 1)
-        mask, offset = joined(mask, ops.arange(total) < lengths), lengths - q.shape[2]
+        mask, offset = join_masks(mask, ops.arange(total) < lengths), lengths - q.shape[2]
     if is_causal or right_window_size >= 0:
         reach = 0 if is_causal else right_window_size
-        mask = joined(mask, distances(q.shape[2], total, offset) <= reach)
+        mask = join_masks(mask, key_distances(q.shape[2], total, offset) <= reach)
     if left_window_size >= 0:
-        mask = joined(mask, distances(q.shape[2], total, offset) >= -left_window_size)
+        mask = join_masks(mask, key_distances(q.shape[2], total, offset) >= -left_window_size)
     result = attend(q, k, v, mask, scale, softcap)
-    results = (result if queries.ndim == 4 else merge_heads(result), k, v)
+    results = (result if queries.ndim == 4 else join_heads(result), k, v)
     if not any(outputs[3:]):
         return results
     return *results, score_stages(q, k, mask, scale, softcap)[qk_matmul_output_mode].astype(q.dtype)
@@ -144,10 +125,10 @@ def rotary_embedding(
     num_heads: int | None = None,
     rotary_embedding_dim: int,
 ) -> Tensor:
-    heads = split_heads(x, num_heads)
+    heads = as_heads(x, num_heads)
     pairs = (rotary_embedding_dim or heads.shape[-1]) // 2
     cos, sin = (
         (y if positions is None else ops.take(y, positions))[..., :pairs] for y in (cos, sin)
     )
     result = rotated(heads, cos, sin, interleaved)
-    return result if x.ndim == 4 else merge_heads(result)
+    return result if x.ndim == 4 else join_heads(result)

@@ -10,13 +10,10 @@ from jitnn import ops
 from jitnn.frontends.onnx.interpreter import Interpreter
 from jitnn.frontends.onnx.operators.attention import (
     appended,
+    as_heads,
     attend,
-    distances,
-    joined,
-    merge_heads,
     rotary_embedding,
     rotated,
-    split_heads,
 )
 from jitnn.frontends.onnx.operators.microsoft_fused import biased, microsoft
 from jitnn.frontends.onnx.operators.microsoft_quantized import matmul_integer_to_float
@@ -26,6 +23,12 @@ from jitnn.ir.dtypes import I64, compute_type
 from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
+from jitnn.ops.attend import (
+    causal_mask,
+    join_heads,
+    join_masks,
+    key_distances,
+)
 from jitnn.ops.rules import at_least, of_least_rank, of_rank
 from jitnn.ops.views import pad_axis
 
@@ -57,10 +60,10 @@ def _padded_attention(
     mask, queries, keys = bias, q.shape[2], k.shape[2]
     if padding is not None:
         hidden = ops.constant(mask_filter_value, compute_type(q.dtype))
-        mask = joined(mask, ops.where(_visible_keys(padding, q.shape[0], keys), 0, hidden))
+        mask = join_masks(mask, ops.where(_visible_keys(padding, q.shape[0], keys), 0, hidden))
     if unidirectional:
-        mask = joined(mask, distances(queries, keys, keys - queries) <= 0)
-    return merge_heads(attend(q, k, v, mask, scale or None))
+        mask = join_masks(mask, key_distances(queries, keys, keys - queries) <= 0)
+    return join_heads(attend(q, k, v, mask, scale or None))
 
 
 def _projected_attention(
@@ -75,7 +78,7 @@ def _projected_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    q, k, v = (split_heads(x, num_heads) for x in ops.split(projected, qkv_hidden_sizes or 3, -1))
+    q, k, v = (as_heads(x, num_heads) for x in ops.split(projected, qkv_hidden_sizes or 3, -1))
     if past is not None:
         k, v = appended(past[0], k), appended(past[1], v)
     result = _padded_attention(
@@ -153,7 +156,7 @@ def multi_head_attention(
         if x is not None and x.ndim == 5:
             parts += [part.swapaxes(1, 2) for part in ops.moveaxis(x, 3, 0)]
         elif x is not None:
-            parts.append(split_heads(x, num_heads))
+            parts.append(as_heads(x, num_heads))
     if len(parts) != 3:
         raise ShapeError(f"its inputs hold {len(parts)} of queries, keys and values, not all three")
     if bias is not None:
@@ -211,8 +214,8 @@ def group_query_attention(
 ) -> tuple[Tensor, ...]:
     if k is None or v is None:
         heads = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = ops.split(split_heads(q, sum(heads)), heads, 1)
-    q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+        q, k, v = ops.split(as_heads(q, sum(heads)), heads, 1)
+    q, k, v = as_heads(q, num_heads), as_heads(k, kv_num_heads), as_heads(v, kv_num_heads)
     count, total = q.shape[2], one_size(total_length)
     starts = last_positions.astype(I64).reshape(-1, 1) + 1 - count
     # A first prompt that is padded on the right starts at 0, however short it is.
@@ -223,17 +226,17 @@ def group_query_attention(
         q, k = (rotated(x, cos, sin, rotary_interleaved) for x in (q, k))
     if interpreter.left_padded:
         k, v = appended(past_keys, k), appended(past_values, v)
-        ahead = distances(count, total, total - count)
+        ahead = key_distances(count, total, total - count)
         # Padding sees only itself, and nothing else sees it.
         is_token = ops.arange(total) >= total - count - starts[:, None, None]
-        attention_bias = joined(attention_bias, is_token | (ahead == 0))
+        attention_bias = join_masks(attention_bias, is_token | (ahead == 0))
     else:
         k, v = _cached(past_keys, k, positions, total), _cached(past_values, v, positions, total)
-        ahead = distances(count, total, positions[:, None, None, :1])
-    mask = ahead <= 0 if local_window_size < 0 else (ahead <= 0) & (ahead > -local_window_size)
-    mask = joined(attention_bias, mask)
+        ahead = key_distances(count, total, positions[:, None, None, :1])
+    mask = causal_mask(ahead, None if local_window_size < 0 else local_window_size)
+    mask = join_masks(attention_bias, mask)
     result = attend(q, k[:, :, :total], v[:, :, :total], mask, scale or None, softcap)
-    return merge_heads(result), k, v
+    return join_heads(result), k, v
 
 
 @microsoft("RotaryEmbedding", is_packed_batching=[0], scale=[1.0])

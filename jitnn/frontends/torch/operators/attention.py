@@ -10,7 +10,13 @@ from jitnn.frontends.torch.registry import operator
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL
 from jitnn.ops import Tensor
-from jitnn.ops.padding import repeat
+from jitnn.ops.attend import (
+    attention_scores,
+    for_each_query_head,
+    join_heads,
+    join_masks,
+    split_heads,
+)
 
 _KEY_PADDING = 1
 """The `mask_type` of a mask that is [batch, keys]."""
@@ -37,8 +43,7 @@ def attention(
     def for_each_head(x: Tensor) -> Tensor:
         if min(x.ndim, queries.ndim) < 3 or not sizes.less(1, x.shape[-3]):
             return x
-        heads = queries.shape[-3]
-        return repeat(x, heads // x.shape[-3], -3) if sizes.less(x.shape[-3], heads) else x
+        return for_each_query_head(x, queries) if sizes.less(x.shape[-3], queries.shape[-3]) else x
 
     mask = attn_bias if attn_mask is None else attn_mask
     keys, values = for_each_head(keys), for_each_head(values)
@@ -64,15 +69,11 @@ def multi_head_attention(
     parts = zip(
         (queries, keys, values), ops.split(qkv_weight, 3), ops.split(qkv_bias, 3), strict=True
     )
-    q, k, v = (
-        linear(x, weight, bias).reshape(*x.shape[:2], num_head, -1).swapaxes(1, 2)
-        for x, weight, bias in parts
-    )
+    q, k, v = (split_heads(linear(*part), num_head) for part in parts)
     seen = None if mask is None else ~mask.astype(BOOL)
     seen = seen[:, None, None] if seen is not None and mask_type == _KEY_PADDING else seen
-    mixed = ops.attention(q, k, v, seen).swapaxes(1, 2).reshape(queries.shape)
-    scores = q @ k.mT * sizes.fixed(q.shape[-1]) ** -0.5
-    weights = ops.softmax(scores if seen is None else ops.where(seen, scores, float("-inf")))
+    mixed, scores = join_heads(ops.attention(q, k, v, seen)), attention_scores(q, k)
+    weights = ops.softmax(scores if seen is None else join_masks(scores, seen))
     weights = weights.mean(1) if average_attn_weights else weights
     return [linear(mixed, proj_weight, proj_bias), weights]
 

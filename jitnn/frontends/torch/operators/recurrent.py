@@ -11,7 +11,7 @@ import torch
 from jitnn import ops
 from jitnn.frontends.torch.registry import Arguments, operator
 from jitnn.ops import Tensor
-from jitnn.ops.recurrent import Gate, gru_cell, lstm_cell, recur
+from jitnn.ops.recurrent import Gate, gru_cell, lstm_cell, recur, stacked_layers
 
 Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
 """From the input's and the hidden state's parts of the gates, and the states, the next states."""
@@ -68,19 +68,15 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> list[Tensor]:
-    initial = [initial] if isinstance(initial, Tensor) else initial
-    x, directions = x.swapaxes(0, int(batch_first)), (False, True)[: 1 + bidirectional]
-    each, finals = len(weights) // (count * len(directions)), list[list[Tensor]]()
-    for _ in range(count):
-        histories = []
-        for backward in directions:
-            own = weights[each * len(finals) :][:each]
-            start = [state[len(finals)] for state in initial]
-            history, *final = _one_way(cell, x, start, own, has_biases, backward)
-            finals.append(final)
-            histories.append(history)
-        x = ops.concat(histories, 2)
-    return [x.swapaxes(0, int(batch_first)), *map(ops.stack, zip(*finals, strict=True))]
+    states = [initial] if isinstance(initial, Tensor) else initial
+    time, each = int(batch_first), len(weights) // (count * (1 + bidirectional))
+
+    def run(number: int, x: Tensor, backward: bool) -> list[Tensor]:
+        start, own = [state[number] for state in states], weights[each * number :][:each]
+        return _one_way(cell, x, start, own, has_biases, backward)
+
+    y, *finals = stacked_layers(run, x.swapaxes(0, time), count, bidirectional)
+    return [y.swapaxes(0, time), *finals]
 
 
 def _is_plain(arguments: Arguments) -> bool:
