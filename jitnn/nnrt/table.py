@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from jitnn import ops
 from jitnn.frontends.operations.mappings import arithmetic, detection, layers, movement
 from jitnn.nnrt import adapters
-from jitnn.ops import rearranging
+from jitnn.ops import rearranging, reductions
 
 Function = Callable[..., Any]
 
@@ -190,7 +190,7 @@ TABLE: dict[str, Signature] = {
     "SCATTER_ND": _op(movement.scatter_nd, "N", "indices:I28 updates:T shape:I1"),
     "SPACE_TO_DEPTH": _op(movement.space_to_depth, "X", "x:T4", ":T4", nchw=False),
     "SWISH": _unary(ops.silu),
-    "REDUCE_L2": _reduction(arithmetic.l2_norm, "F"),
+    "REDUCE_L2": _reduction(reductions.norm, "F"),
     "HARD_SIGMOID": _unary(arithmetic.hard_sigmoid),
     "GATHER_ND": _op(movement.gather_nd, "X", "x:T indices:I"),
 }

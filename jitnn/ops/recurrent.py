@@ -88,7 +88,7 @@ def stacked_layers(
 ) -> list[Tensor]:
     """The last layer's hidden states, with its directions side by side; then all the last states.
 
-    `run` takes a cell's number, its input and whether it goes backward, and gives what `recur` does.
+    `run` takes a cell's number, its input and whether it goes backward. Its results are `recur`'s.
     """
     finals: list[Sequence[Tensor]] = []
     for _ in range(count):

@@ -201,6 +201,19 @@ def all(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return min(ew.cast(x, BOOL), axis, keepdims)
 
 
+def norm(x: Tensor, axis: Axes = None, keepdims: bool = False, p: float = 2) -> Tensor:
+    """The p-norm of the elements along the axes, for any order that NumPy has for vectors."""
+    if p == 0:
+        return sum(x != 0, axis, keepdims).astype(x.dtype)
+    if p == 1:
+        return sum(abs(x), axis, keepdims)
+    if p == 2:
+        return ew.sqrt(sum(x * x, axis, keepdims))
+    if math.isinf(p):
+        return (max if p > 0 else min)(abs(x), axis, keepdims)
+    return sum(abs(x) ** p, axis, keepdims) ** (1 / p)
+
+
 def _arg_extreme(function: str, x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
     axes = (axis_of(axis, x.ndim),)
     return _dropping(apply(ArgExtreme(axes, function, last), x), axes, keepdims)

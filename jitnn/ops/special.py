@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jitnn.ir.dtypes import F64, I32, I64
+from jitnn.ir.dtypes import BOOL, F64, FLOATS
 from jitnn.ops import elementwise as ew
+from jitnn.ops.creation import ones
 from jitnn.ops.tensor import Tensor
 
 _ERFC_UNDERFLOWS = 26.5
@@ -20,7 +21,11 @@ _SHIFT = 10
 
 
 def sign_bit(x: Tensor) -> Tensor:
-    return ew.bitcast(x, I64 if x.dtype == F64 else I32) < 0
+    return ew.bitcast(x, f"i{x.dtype.itemsize}") < 0
+
+
+def is_finite(x: Tensor) -> Tensor:
+    return abs(x) < math.inf if x.dtype in FLOATS else ones(x.shape, BOOL)
 
 
 def hypot(a: Tensor, b: Tensor) -> Tensor:

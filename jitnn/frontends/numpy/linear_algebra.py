@@ -12,11 +12,11 @@ from jitnn import ops
 from jitnn.frontends.numpy import ufuncs
 from jitnn.frontends.numpy.arrays import ON_TENSORS, implements
 from jitnn.frontends.numpy.promotion import array, inexact, promoted
-from jitnn.frontends.numpy.reductions import count_nonzero, flat_if_none, wide
+from jitnn.frontends.numpy.reductions import flat_if_none, wide
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import F64
 from jitnn.ir.errors import ShapeError, UnsupportedError
-from jitnn.ops import Tensor, linear_algebra
+from jitnn.ops import Tensor, linear_algebra, reductions
 from jitnn.ops.checks import require
 from jitnn.ops.rearranging import sliding_windows
 from jitnn.ops.rules import axes_of, of_least_rank, of_rank
@@ -25,20 +25,16 @@ from jitnn.ops.rules import axes_of, of_least_rank, of_rank
 @implements(np.linalg.norm)
 def norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = inexact(x)
-    axes, size = axes_of(axis, x.ndim), abs(wide(x))
-    if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        result = ops.sqrt(ops.sum(ops.square(wide(x)), axes, keepdims))
+    axes = axes_of(axis, x.ndim)
+    if ord is None or (ord, len(axes)) == ("fro", 2):
+        result = reductions.norm(wide(x), axes, keepdims)
+    elif len(axes) == 1 and not isinstance(ord, str):
+        result = reductions.norm(wide(x), axes, keepdims, ord)
     elif len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
-        sums = ops.sum(size, axes[abs(ord) != 1], True)
+        sums = reductions.norm(wide(x), axes[abs(ord) != 1], True, 1)
         result = (ops.max if ord > 0 else ops.min)(sums, axes, keepdims)
-    elif len(axes) != 1 or isinstance(ord, str):
-        raise UnsupportedError(f"a norm of order {ord!r} over {len(axes)} axes is not supported")
-    elif math.isinf(ord):
-        result = (ops.max if ord > 0 else ops.min)(size, axes, keepdims)
-    elif ord == 0:
-        result = count_nonzero(x, axes, keepdims=keepdims)
     else:
-        result = ops.sum(size**ord, axes, keepdims) ** (1 / ord)
+        raise UnsupportedError(f"a norm of order {ord!r} over {len(axes)} axes is not supported")
     return result.astype(x.dtype)
 
 

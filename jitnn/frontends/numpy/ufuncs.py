@@ -34,8 +34,8 @@ def _rounding(rule: Rule) -> Rule:
     return lambda x: rule(x) if x.dtype in FLOATS else x
 
 
-def _testing(rule: Rule, of_integers: bool) -> Rule:
-    return lambda x: rule(x) if x.dtype in FLOATS else ops.full(x.shape, of_integers)
+def _of_floats(test: Rule) -> Rule:
+    return lambda x: test(x) if x.dtype in FLOATS else ops.full(x.shape, False)
 
 
 def _ordering(rule: Rule) -> Rule:
@@ -90,10 +90,10 @@ _RULES: dict[np.ufunc, Rule] = {
     np.ceil: _rounding(ops.ceil),
     np.trunc: _rounding(ops.trunc),
     np.rint: ops.round,
-    np.isnan: _testing(ops.isnan, False),
-    np.isinf: _testing(ops.isinf, False),
-    np.isfinite: _testing(lambda x: abs(x) < math.inf, True),
-    np.signbit: lambda x: special.sign_bit(x.astype(compute_type(x.dtype))),
+    np.isnan: _of_floats(ops.isnan),
+    np.isinf: _of_floats(ops.isinf),
+    np.isfinite: special.is_finite,
+    np.signbit: special.sign_bit,
     np.logical_and: _logical(ops.bitwise_and),
     np.logical_or: _logical(ops.bitwise_or),
     np.logical_xor: _logical(ops.bitwise_xor),

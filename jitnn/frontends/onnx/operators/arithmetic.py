@@ -13,7 +13,7 @@ from jitnn.frontends.onnx.types import AnyTensor, scalar
 from jitnn.ir.dtypes import F32, F64, FLOATS, compute_type
 from jitnn.ops import Tensor, elementwise
 
-_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+_PLAIN: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
     "Acos": ops.acos,
     "Acosh": ops.acosh,
@@ -44,8 +44,6 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sqrt": ops.sqrt,
     "Tan": ops.tan,
     "Tanh": ops.tanh,
-}
-_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": ops.add,
     "And": ops.bitwise_and,
     "BitwiseAnd": ops.bitwise_and,
@@ -72,10 +70,8 @@ def _folding(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
     return folded
 
 
-for _name, _unary in _UNARY.items():
-    operator(_name)(_unary)
-for _name, _binary in _BINARY.items():
-    operator(_name)(_binary)
+for _name, _function in _PLAIN.items():
+    operator(_name)(_function)
 for _name, _combine in _VARIADIC.items():
     operator(_name)(_folding(_combine))
 operator("Where")(ops.where)

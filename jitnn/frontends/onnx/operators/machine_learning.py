@@ -11,7 +11,7 @@ from jitnn.frontends.onnx.registry import MACHINE_LEARNING, operator
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, FLOATS, I64, DType
 from jitnn.ir.errors import ShapeError
-from jitnn.ops import Tensor
+from jitnn.ops import Tensor, reductions
 from jitnn.ops.rules import of_least_rank
 
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -46,10 +46,7 @@ def scaler(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] 
 @operator("Normalizer", domain=MACHINE_LEARNING, norm=("MAX", "L1", "L2"))
 def normalizer(x: Tensor, *, norm: str) -> Tensor:
     rows = _rows(x)
-    if norm == "MAX":
-        size = rows.max(1, True)
-    else:
-        size = abs(rows).sum(1, True) if norm == "L1" else ops.sqrt((rows * rows).sum(1, True))
+    size = rows.max(1, True) if norm == "MAX" else reductions.norm(rows, 1, True, int(norm[1]))
     return (rows / ops.where(size == 0, 1, size)).reshape(x.shape)
 
 

@@ -9,6 +9,7 @@ from jitnn.frontends.onnx.registry import operator
 from jitnn.ir.dtypes import F32, compute_type
 from jitnn.ops import Tensor
 from jitnn.ops.builder import uniform_value
+from jitnn.ops.reductions import norm
 from jitnn.ops.rules import at_least, axis_of, of_least_rank
 from jitnn.ops.views import Broadcast
 from jitnn.ops.windows import local_response_norm
@@ -100,8 +101,8 @@ def batch_normalization(
 @operator("LpNormalization", p=(1, 2))
 def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
     wide = x.astype(compute_type(x.dtype))
-    norm = abs(wide).sum(axis, True) if p == 1 else ops.sqrt((wide * wide).sum(axis, True))
-    return ops.where(norm == 0, 0, wide / norm).astype(x.dtype)
+    size = norm(wide, axis, True, p)
+    return ops.where(size == 0, 0, wide / size).astype(x.dtype)
 
 
 @operator("LRN")

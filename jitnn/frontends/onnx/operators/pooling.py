@@ -13,6 +13,7 @@ from jitnn.ir.index import product
 from jitnn.ops import Tensor
 from jitnn.ops.compaction import unravel
 from jitnn.ops.peaks import peak_positions, tap_positions
+from jitnn.ops.reductions import norm
 from jitnn.ops.rules import at_least
 from jitnn.ops.transposed import full_extents
 from jitnn.ops.windows import pool, window_means, without_idle_taps
@@ -96,8 +97,7 @@ def global_max_pool(x: Tensor) -> Tensor:
 @operator("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
     at_least("p", 1, p)
-    powers = abs(x).astype(compute_type(x.dtype)) ** p
-    return (powers.sum(range(2, x.ndim), True) ** (1 / p)).astype(x.dtype)
+    return norm(x.astype(compute_type(x.dtype)), range(2, x.ndim), True, p).astype(x.dtype)
 
 
 @operator("MaxUnpool")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from jitnn import ops
-from jitnn.frontends.onnx.operators import arithmetic
+from jitnn.frontends.onnx.operators import arithmetic, retired
 from jitnn.frontends.onnx.operators.quantization import dynamic_quantize_linear
 from jitnn.frontends.onnx.registry import MICROSOFT, operator
 from jitnn.ir.dtypes import I64
@@ -18,18 +19,18 @@ from jitnn.ops.recurrent import Activation, Gate, gru_cell, lstm_cell, recur
 
 DIRECTIONS = ("forward", "reverse", "bidirectional")
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
-    "elu": (arithmetic.elu, {"alpha": 1.0}),
-    "hardsigmoid": (arithmetic.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "leakyrelu": (arithmetic.leaky_relu, {"alpha": 0.01}),
-    "relu": (ops.relu, {}),
-    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
-    "sigmoid": (ops.sigmoid, {}),
-    "softplus": (ops.softplus, {}),
-    "softsign": (arithmetic.softsign, {}),
-    "tanh": (ops.tanh, {}),
-    "thresholdedrelu": (arithmetic.thresholded_relu, {"alpha": 1.0}),
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "affine": retired.affine,
+    "elu": arithmetic.elu,
+    "hardsigmoid": arithmetic.hard_sigmoid,
+    "leakyrelu": arithmetic.leaky_relu,
+    "relu": ops.relu,
+    "scaledtanh": partial(retired.scaled_tanh, alpha=1.0, beta=1.0),
+    "sigmoid": ops.sigmoid,
+    "softplus": ops.softplus,
+    "softsign": arithmetic.softsign,
+    "tanh": ops.tanh,
+    "thresholdedrelu": arithmetic.thresholded_relu,
 }
 
 
@@ -41,8 +42,9 @@ def activations_named(
     for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {name!r} is not supported")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        result.append(partial(function, **{k: next(given[k], v) for k, v in defaults.items()}))
+        function = _ACTIVATIONS[name.lower()]
+        own = [x for x in inspect.signature(function).parameters.values() if x.name in given]
+        result.append(partial(function, **{x.name: next(given[x.name], x.default) for x in own}))
     return list(result)
 
 

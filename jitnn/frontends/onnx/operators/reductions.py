@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from jitnn import ops
 from jitnn.frontends.onnx.registry import operator
@@ -11,6 +12,7 @@ from jitnn.ir.dtypes import F64, FLOATS, compute_type
 from jitnn.ir.index import product
 from jitnn.ops import Tensor
 from jitnn.ops.creation import coordinates
+from jitnn.ops.reductions import norm
 from jitnn.ops.rules import axes_of, axis_of
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
@@ -33,8 +35,8 @@ def _mean(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 
 _REDUCERS: dict[str, Reducer] = {
-    "ReduceL1": lambda x, *how: ops.sum(abs(x), *how),
-    "ReduceL2": _in_floats(lambda x, *how: ops.sqrt(ops.sum(x * x, *how))),
+    "ReduceL1": partial(norm, p=1),
+    "ReduceL2": _in_floats(norm),
     "ReduceLogSum": _in_floats(lambda x, *how: ops.log(ops.sum(x, *how))),
     "ReduceLogSumExp": _in_floats(ops.logsumexp),
     "ReduceMax": ops.max,

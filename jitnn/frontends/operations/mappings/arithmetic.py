@@ -20,6 +20,7 @@ from jitnn.frontends.operations.graph import Operand
 from jitnn.ir.dtypes import BOOL, F32, FLOATS, I32, U8, U64
 from jitnn.ir.errors import ShapeError
 from jitnn.ops import Tensor, random
+from jitnn.ops.reductions import norm
 from jitnn.ops.rules import at_least, axis_of
 from jitnn.ops.windows import local_response_norm
 
@@ -94,11 +95,7 @@ def softmax(x: Tensor, beta: float = 1, axis: int = -1, log: bool = False) -> Te
 
 
 def l2_normalize(x: Tensor, axis: Ints = -1, act: int = 0, epsilon: float = _L2_EPSILON) -> Tensor:
-    return activate(x / ops.maximum(l2_norm(x, int_list(axis), True), epsilon), act)
-
-
-def l2_norm(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
-    return ops.sqrt(ops.square(x).sum(axes, keep))
+    return activate(x / ops.maximum(norm(x, int_list(axis), True), epsilon), act)
 
 
 def local_response(

@@ -220,7 +220,7 @@ def rrelu(x: Tensor, *, lower: float, upper: float, noise: Tensor | None = None)
 def frexp(x: Tensor) -> list[Tensor]:
     """From the bits of a float64, in which only its own smallest numbers need scaling first."""
     wide = x.astype(F64)
-    is_tiny, is_plain = abs(wide) < 2.0**-1000, (wide != 0) & isfinite(wide)
+    is_tiny, is_plain = abs(wide) < 2.0**-1000, (wide != 0) & special.is_finite(wide)
     bits = ops.bitcast(ops.where(is_tiny, wide * 2.0**100, wide), I64)
     exponent = (bits >> 52 & 0x7FF) - 1022
     fraction = ops.where(is_plain, ops.bitcast(bits - (exponent << 52), F64), wide)
@@ -239,13 +239,11 @@ def nextafter(a: Tensor, b: Tensor, *, result: Result) -> Tensor:
 @operator("signbit prims.signbit")
 def signbit(x: Tensor) -> Tensor:
     if x.dtype in FLOATS:
-        return ops.bitcast(x, f"i{x.dtype.itemsize}") < 0
+        return special.sign_bit(x)
     return x < 0 if x.dtype != BOOL else ops.zeros(x.shape, BOOL)
 
 
-@operator("isfinite prims.isfinite")
-def isfinite(x: Tensor) -> Tensor:
-    return abs(x) < np.inf if x.dtype in FLOATS else ops.ones(x.shape, BOOL)
+operator("isfinite prims.isfinite")(special.is_finite)
 
 
 @operator("item _local_scalar_dense prims.item")

@@ -118,7 +118,7 @@ complex_operator("complex")(lambda real, imag: Complex(real, imag))
 complex_operator("angle")(lambda z: ops.atan2(z.imag, z.real))
 complex_operator("isnan")(lambda z: ops.isnan(z.real) | ops.isnan(z.imag))
 complex_operator("isfinite prims.isfinite")(
-    lambda z: arithmetic.isfinite(z.real) & arithmetic.isfinite(z.imag)
+    lambda z: special.is_finite(z.real) & special.is_finite(z.imag)
 )
 
 

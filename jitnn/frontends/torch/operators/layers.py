@@ -17,6 +17,7 @@ from jitnn.ir.dtypes import I64, compute_type
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
 from jitnn.ops.quantized import integer_matmul
+from jitnn.ops.reductions import norm
 from jitnn.ops.rules import axes_of
 from jitnn.ops.sampling import grid_sample
 from jitnn.ops.summation import einsum
@@ -109,10 +110,7 @@ def grouped_matmul(
 
 @operator("_cdist_forward", ignores=("compute_mode",))
 def distances(a: Tensor, b: Tensor, p: float) -> Tensor:
-    gaps = abs(a[..., :, None, :] - b[..., None, :, :])
-    if p == 0:
-        return (gaps != 0).sum(-1)
-    return gaps.max(-1) if p == np.inf else (gaps**p).sum(-1) ** (1 / p)
+    return norm(a[..., :, None, :] - b[..., None, :, :], -1, p=p)
 
 
 @operator("_pdist_forward")
@@ -181,16 +179,17 @@ def sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
     )
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else x * weight.astype(x.dtype)
-    return x if bias is None else x + bias.astype(x.dtype)
+def _in_type_of(x: Tensor, *parameters: Tensor | None) -> list[Tensor | None]:
+    return [None if y is None else y.astype(x.dtype) for y in parameters]
 
 
 @operator("layer_norm native_layer_norm", first_only=True, ignores=("cudnn_enable",))
 def layer_norm(
     x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, epsilon: float
 ) -> Tensor:
-    return _affine(ops.layer_norm(x, axis=range(-len(shape), 0), epsilon=epsilon), weight, bias)
+    return ops.layer_norm(
+        x, *_in_type_of(x, weight, bias), axis=range(-len(shape), 0), epsilon=epsilon
+    )
 
 
 @operator("rms_norm _fused_rms_norm", first_only=True)
@@ -198,7 +197,7 @@ def rms_norm(
     x: Tensor, shape: Sequence[Size], weight: Tensor | None, epsilon: float | None
 ) -> Tensor:
     epsilon = float(np.finfo(compute_type(x.dtype)).eps) if epsilon is None else epsilon
-    return _affine(ops.rms_norm(x, axis=range(-len(shape), 0), epsilon=epsilon), weight, None)
+    return ops.rms_norm(x, *_in_type_of(x, weight), axis=range(-len(shape), 0), epsilon=epsilon)
 
 
 @operator("group_norm native_group_norm", first_only=True, ignores=("*",))
@@ -211,8 +210,7 @@ def group_norm(
     num_groups: int = 0,
     group: int = 0,
 ) -> Tensor:
-    weight, bias = (None if y is None else y.astype(x.dtype) for y in (weight, bias))
-    return ops.group_norm(x, num_groups or group, weight, bias, epsilon=eps)
+    return ops.group_norm(x, num_groups or group, *_in_type_of(x, weight, bias), epsilon=eps)
 
 
 def is_inference(arguments: Arguments) -> bool:
