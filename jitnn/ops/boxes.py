@@ -50,6 +50,13 @@ def _with_area(sides: Sequence[T]) -> list[T]:
     return [top, left, bottom, right, (bottom - top) * (right - left)]
 
 
+def overlaps(a: Tensor, b: Tensor) -> Tensor:
+    """Intersection over union, which is 0 for empty boxes. Their sides lie along the last axis."""
+    first, second = (_with_area([x[..., n] for n in range(4)]) for x in (a, b))
+    ratios = _overlaps(first, second, ew.where)
+    return ew.where(ratios > 0, ratios, 0)
+
+
 @dataclass(frozen=True)
 class Suppress(Native):
     """For each class of each image, its first `most` survivors and then -1s.

@@ -25,7 +25,7 @@ from jitnn.ir.graph import MAX_RANK, Op, Origin, TensorType, topological
 from jitnn.ir.index import Expr, Size
 from jitnn.ir.names import inherited_name
 from jitnn.ir.terms import walk
-from jitnn.ops.dynamic import StandIn, in_user_code, unwrapped, user_code
+from jitnn.ops.dynamic import StandIn, in_user_code, members, unwrapped, user_code
 from jitnn.ops.leaves import Constant, Empty, Sizes
 from jitnn.ops.tensor import DynamicTensor, Tensor, TensorLike
 from jitnn.ops.variables import variable_name
@@ -196,19 +196,11 @@ def holding(values: Callable[[], Any]) -> Iterator[None]:
     """Counts the tensors in some nested lists as live, besides those that are already."""
     graph = current_graph()
     outer = graph.live_values
-    graph.live_values = lambda: [*outer(), *_tensors_in(values())]
+    graph.live_values = lambda: [*outer(), *members(values(), Tensor)]
     try:
         yield
     finally:
         graph.live_values = outer
-
-
-def _tensors_in(tree: Any) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, list | tuple):
-        for member in tree:
-            yield from _tensors_in(member)
 
 
 def apply(op: Op, *inputs: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Real
-from typing import Any, SupportsInt, TypeGuard
+from typing import Any, SupportsInt, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from jitnn.ir.index import Expr, Size
 _IN_USER_CODE = ContextVar("jitnn user code", default=False)
 _EXACT_UFUNCS = (np.add, np.subtract, np.multiply, np.floor_divide, np.remainder)
 """With NumPy's wide integers, these leave a size dynamic."""
+T = TypeVar("T")
 Method = Callable[["DynamicSize", Any], Any]
 
 
@@ -66,6 +67,15 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     if type(x) in (tuple, list):
         return type(x)([mapped(function, item) for item in x])
     return function(x)
+
+
+def members(x: Any, kind: type[T]) -> Iterator[T]:
+    """Those of a kind in nested dicts, tuples and lists."""
+    if isinstance(x, kind):
+        yield x
+    elif isinstance(x, list | tuple | dict):
+        for member in x.values() if isinstance(x, dict) else x:
+            yield from members(member, kind)
 
 
 def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Method, Method]:

@@ -6,7 +6,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from types import FrameType
 from typing import Any, NoReturn
@@ -22,7 +22,7 @@ from jitnn.ir.dtypes import BOOL, Array
 from jitnn.ir.errors import JitnnError, ShapeError, UnsupportedError
 from jitnn.ops import Tensor
 from jitnn.ops.builder import caller, contents, source_operation
-from jitnn.ops.dynamic import DynamicSize, StandIn, as_seen, mapped, user_code
+from jitnn.ops.dynamic import DynamicSize, StandIn, as_seen, mapped, members, user_code
 
 Rule = Callable[..., Any]
 ON_TENSORS: dict[Any, Rule] = {}
@@ -347,12 +347,8 @@ def _is_assigning(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "STORE_SUBSCR"
 
 
-def arrays_in(tree: Any) -> Iterator[TracedArray]:
-    if isinstance(tree, TracedArray):
-        yield tree
-    elif isinstance(tree, list | tuple | dict):
-        for member in tree.values() if isinstance(tree, dict) else tree:
-            yield from arrays_in(member)
+def arrays_in(tree: Any) -> list[TracedArray]:
+    return list(members(tree, TracedArray))
 
 
 def tensors_in(tree: Any, *, for_ops: bool = False) -> Any:
@@ -473,7 +469,7 @@ def _stored(result: TracedArray, out: Any, where: Any = True) -> TracedArray:
 
 def _with_type_for_ops(result: Any, name: str, *operands: Any) -> Any:
     """`jitnn.ops` keep their operands' type where NumPy widens it, as for `x / np.sqrt(2)`."""
-    arrays = list(arrays_in(operands))
+    arrays = arrays_in(operands)
     is_same = result.dtype in (BOOL, arrays[0].dtype)
     if not is_same or any(x.storage.for_ops is not None for x in arrays):
         with suppress(JitnnError, AttributeError):

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitnn import ops
 from jitnn.frontends.numpy import indexing, ufuncs
-from jitnn.frontends.numpy.arrays import ON_TENSORS, implements
+from jitnn.frontends.numpy.arrays import ON_ARRAYS, ON_TENSORS, computed, implements
 from jitnn.frontends.numpy.promotion import array, inexact, is_weak, promoted
 from jitnn.frontends.numpy.reductions import flat_if_none, searchsorted
 from jitnn.ir import sizes
@@ -241,8 +241,13 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     return a
 
 
-@implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+@implements(np.diff, table=ON_ARRAYS)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    """Of order 0, NumPy gives the array itself."""
+    return a if n == 0 else computed(_differences, (a, n, axis, prepend, append), {})
+
+
+def _differences(a: Any, n: int, axis: int, prepend: Any, append: Any) -> Tensor:
     x = array(a)
     axis = axis_of(axis, x.ndim)
     if n < 0:

@@ -60,7 +60,7 @@ def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: i
         if isinstance(object, TracedArray):
             whole = object[...] if object.is_scalar else object
             made = whole.astype(whole.dtype if dtype is None else dtype, copy=bool(copy))
-        elif any(True for _ in arrays_in(object)):
+        elif arrays_in(object):
             made = TracedArray(Storage(array(tensors_in(object), dtype)))
         elif (made := np.array(object, dtype, copy=copy)) is object:
             made = for_copy(made)

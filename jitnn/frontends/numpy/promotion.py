@@ -13,6 +13,7 @@ from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Expr
 from jitnn.ops import Tensor
 from jitnn.ops.builder import as_tensor, supported
+from jitnn.ops.dynamic import members
 
 
 def is_weak(x: Any) -> bool:
@@ -20,13 +21,9 @@ def is_weak(x: Any) -> bool:
     return type(x) in (int, float) or isinstance(x, Expr)
 
 
-def has_tensors(x: Any) -> bool:
-    return any(map(has_tensors, x)) if isinstance(x, list | tuple) else isinstance(x, Tensor)
-
-
 def array(x: Any, dtype: Any = None) -> Tensor:
     """As `numpy.asarray`."""
-    if isinstance(x, list | tuple) and has_tensors(x):
+    if isinstance(x, list | tuple) and list(members(x, Tensor)):
         x = ops.stack(promoted(*map(array, x)))
     elif is_weak(x):
         own = F64 if type(x) is float else I64

@@ -12,9 +12,7 @@ import numpy as np
 from jitnn import ops
 from jitnn.frontends.numpy.arrays import (
     ON_ARRAYS,
-    ON_TENSORS,
     TracedArray,
-    computed,
     implements,
     new_arrays,
     tensors_in,
@@ -234,12 +232,6 @@ def einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = F
     if len(operands) == 1:  # With nothing to sum, NumPy gives a view.
         result.storage.may_share(operands[0].storage)
     return result
-
-
-@on_arrays(np.diff)
-def diff(a: Any, n: int = 1, *rest: Any, **named: Any) -> Any:
-    """Of order 0, NumPy gives the array itself."""
-    return a if n == 0 else computed(ON_TENSORS[np.diff], (a, n, *rest), named)
 
 
 @on_arrays(np.astype)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from graphlib import CycleError
 from typing import Any
 
 import onnx
 
 from jitnn.frontends.onnx.registry import Operator
 from jitnn.frontends.onnx.types import Weight
+from jitnn.frontends.ordering import run_order
 from jitnn.ir.errors import ModelError
 
 
@@ -77,25 +78,8 @@ def ordered_body(
 
 
 def _sorted(nodes: list[Node], reads: list[list[str]], producers: Mapping[str, int]) -> list[int]:
-    """The file's own order wherever that can run."""
-    waits = [{producers[name] for name in names if name in producers} for names in reads]
-    readers: list[list[int]] = [[] for _ in nodes]
-    for number, earlier in enumerate(waits):
-        for producer in earlier:
-            readers[producer].append(number)
-    ready, order = [number for number, earlier in enumerate(waits) if not earlier], []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for reader in readers[order[-1]]:
-            waits[reader].remove(order[-1])
-            if not waits[reader]:
-                heapq.heappush(ready, reader)
-    if len(order) < len(nodes):
-        number, seen = next(n for n, earlier in enumerate(waits) if earlier), set()
-        while number not in seen:
-            seen.add(number)
-            number = min(waits[number])
-        raise ModelError(
-            f"the graph has a cycle through {nodes[number].kind} {nodes[number].place}"
-        )
-    return order
+    try:
+        return run_order([[producers[x] for x in names if x in producers] for names in reads])
+    except CycleError as error:
+        node = nodes[min(error.args[1])]
+        raise ModelError(f"the graph has a cycle through {node.kind} {node.place}") from None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from graphlib import CycleError
 from typing import Any, NamedTuple
 
 from jitnn import ops
+from jitnn.frontends.ordering import run_order
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, Array, DType
 from jitnn.ir.errors import ModelError, ShapeError
@@ -127,20 +128,10 @@ class Graph:
         for index in set(self.outputs) - given - writers.keys():
             raise ModelError(f"no operation writes the model's output, operand {index}")
         awaited = [self._sources(number, given, writers) for number in range(len(self.operations))]
-        readers: list[list[int]] = [[] for _ in awaited]
-        for number, sources in enumerate(awaited):
-            for source in sources:
-                readers[source].append(number)
-        order, ready = [], [number for number, sources in enumerate(awaited) if not sources]
-        while ready:
-            order.append(heapq.heappop(ready))
-            for reader in readers[order[-1]]:
-                awaited[reader].remove(order[-1])
-                if not awaited[reader]:
-                    heapq.heappush(ready, reader)
-        if stuck := [number for number, sources in enumerate(awaited) if sources]:
-            raise ModelError(f"operations {stuck} form or follow a cycle")
-        return order
+        try:
+            return run_order(awaited)
+        except CycleError as error:
+            raise ModelError(f"operations {sorted({*error.args[1]})} form a cycle") from None
 
     def _sources(self, number: int, given: set[int], writers: Mapping[int, int]) -> set[int]:
         operation = self.operations[number]

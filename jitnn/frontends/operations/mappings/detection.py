@@ -21,7 +21,7 @@ from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size
 from jitnn.ir.magnitudes import INT64_MAX
 from jitnn.ops import Tensor, loops, regions
-from jitnn.ops.boxes import suppress
+from jitnn.ops.boxes import overlaps, suppress
 from jitnn.ops.compaction import unravel
 from jitnn.ops.indexing import take_at
 from jitnn.ops.padding import folded_positions
@@ -74,18 +74,6 @@ def transform_boxes(boxes: Tensor, deltas: Tensor, images: Tensor, image_sizes: 
     return _transformed(boxes[:, None], each, limits).reshape(deltas.shape)
 
 
-def _overlaps(a: Tensor, b: Tensor) -> Tensor:
-    """Intersection over union, which is 0 for empty boxes."""
-
-    def area(sides: Tensor) -> Tensor:
-        return sides[..., 0] * sides[..., 1]
-
-    inner = ops.minimum(a[..., 2:], b[..., 2:]) - ops.maximum(a[..., :2], b[..., :2])
-    shared = area(ops.relu(inner))
-    union = area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - shared
-    return ops.where(shared > 0, shared / union, 0)
-
-
 def _rows(x: Tensor, positions: Tensor) -> Tensor:
     """From x, [rows, items, fields], the items at each row's positions."""
     return take_at(x, (0, None, 2), [positions[..., None]], (*positions.shape, x.shape[2]))
@@ -107,7 +95,7 @@ def take_in_turn(
 
     def take_best(_: Tensor, state: Sequence[Tensor], __: Sequence[Tensor]) -> loops.Trip:
         (left,), best = state, ops.argmax(state[0], 1, True)
-        overlap = _overlaps(_rows(boxes, best), boxes)
+        overlap = overlaps(_rows(boxes, best), boxes)
         gone = (left == -math.inf) | (ops.arange(left.shape[1]) == best)
         taken = [ops.take_along_axis(left, best, 1)[:, 0], best[:, 0]]
         return loops.Trip(None, [ops.where(gone, -math.inf, lowered(left, overlap, best))], taken)

@@ -1,6 +1,6 @@
 """Importing this fills the table of operators."""
 
-from jitnn.frontends.torch.operators import (
+from jitnn.frontends.torch.operators import (  # noqa: F401
     arithmetic,
     attention,
     complex_numbers,
@@ -16,20 +16,3 @@ from jitnn.frontends.torch.operators import (
     resizing,
     shapes,
 )
-
-__all__ = [
-    "arithmetic",
-    "attention",
-    "complex_numbers",
-    "fourier",
-    "indexing",
-    "layers",
-    "matrices",
-    "ordering",
-    "pooling",
-    "quantization",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "shapes",
-]
