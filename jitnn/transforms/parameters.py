@@ -15,10 +15,11 @@ from jitnn import ops
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import F64, U64
 from jitnn.ir.errors import InputError, OptionError
+from jitnn.ir.graph import Origin
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor, random
-from jitnn.ops.builder import as_tensor
-from jitnn.ops.checks import require
+from jitnn.ops.builder import as_tensor, current_graph
+from jitnn.passes.rewrite import attributed_to
 
 
 class Interval(NamedTuple):
@@ -167,4 +168,13 @@ class Values:
             sizes.equal(values.size, self._images) or sizes.equal(values.size, 1)
         ):
             raise InputError(f"{name!r} needs a value for each image, unlike {values!r}")
-        return require(values, interval.holds_for(values), f"each {name!r} must be {interval}")
+        return refusing_unless(interval.holds_for(values), values, f"{name!r} must be {interval}")
+
+
+def refusing_unless(holds: Tensor, values: Tensor, rule: str) -> Tensor:
+    """By an index that is out of range, since `checks.require` would cost one more launch here."""
+    step, *_ = current_graph().origins or ()
+    flat = ops.broadcast_to(values, holds.shape).reshape(-1)
+    positions = ops.where(holds.reshape(-1), ops.arange(flat.size), flat.size + 1)
+    with attributed_to((Origin(step.kind, f"(each {rule})", step.order),)):
+        return ops.take(ops.pad(flat, [(0, 1)]), positions).reshape(holds.shape)

@@ -10,7 +10,6 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, F64, I32, U8
 from jitnn.ir.errors import ShapeError
 from jitnn.ops import Tensor
-from jitnn.ops.checks import require
 from jitnn.ops.resizing import pairwise_sum
 from jitnn.transforms.base import Transform, per_channel
 from jitnn.transforms.parameters import (
@@ -23,6 +22,7 @@ from jitnn.transforms.parameters import (
     Varying,
     listed,
     pair,
+    refusing_unless,
 )
 
 _BITS = Interval(1, 8, whole=True)
@@ -89,10 +89,7 @@ class Solarize(Transform):
     def apply(self, x: Tensor, values: Values) -> Tensor:
         low, high = (values.of(p, LEVEL).astype(F32) for p in (self.low, self.high))
         if isinstance(self.low, Given) or isinstance(self.high, Given):
-            holds = low <= high
-            low = require(
-                ops.broadcast_to(low, holds.shape), holds, "each low must be at most its high"
-            )
+            low = refusing_unless(low <= high, low, "low must be at most its high")
         levels = _bytes(x).astype(F32)
         return ops.where((levels >= low) & (levels <= high), 255 - x, x)
 
