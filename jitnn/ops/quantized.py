@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from jitnn.ir.dtypes import I8, I32, U8, DType
 from jitnn.ir.index import Size, product
@@ -71,17 +72,9 @@ def integer_conv(
         x = views.pad(x, [(0, 0), (0, 0), *padding], x_zero.astype(I8))
         padding = [(0, 0)] * len(padding)
 
-    def convolved(filters: Tensor) -> Tensor:
-        return conv(
-            x,
-            filters,
-            strides=strides,
-            padding=padding,
-            dilations=dilations,
-            groups=groups,
-            dtype=I32,
-        )
-
+    convolved = partial(
+        conv, x, strides=strides, padding=padding, dilations=dilations, groups=groups, dtype=I32
+    )
     result, per_filter = convolved(weight), (-1, *[1] * (x.ndim - 2))
     if not _is_zero(x_zero):
         sums = weight.astype(I32).sum(range(1, x.ndim)) - weight_zero * product(weight.shape[1:])

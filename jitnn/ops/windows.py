@@ -19,7 +19,7 @@ from jitnn.ops.rules import as_shape, common_type, of_least_rank
 from jitnn.ops.tensor import Tensor, TensorLike
 from jitnn.ops.views import View, along_axis, pad, transpose, within
 
-PerAxis = int | Sequence[Size]
+PerAxis = int | Sequence[int]
 Padding = int | Sequence[Size | Sequence[Size]]
 """One amount for every side, or for each spatial axis an amount or a (before, after) pair."""
 _LONG_WINDOW = 1 << 10
@@ -44,8 +44,12 @@ class Window(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As the convolutions and pools take them."""
+        """As the convolutions take them."""
         return {"strides": self.strides, "padding": self.padding, "dilations": self.dilations}
+
+    @property
+    def pool_settings(self) -> dict[str, Any]:
+        return {"size": self.taps, **self.settings}
 
     def with_padding(self, pairs: Sequence[Sequence[Size]]) -> Window:
         before, after = (as_shape([pair[side] for pair in pairs]) for side in (0, 1))
@@ -318,7 +322,7 @@ def window_means(x: Tensor, window: Window, *, ceil_mode: bool, counts_padding: 
         x = pad(x, [(0, 0), (0, 0), *window.padding])
         ends = zip(whole.after, window.after, strict=True)
         whole = whole.with_padding([(0, end - padded) for end, padded in ends])
-    return average_pool(x, whole.taps, **whole.settings)
+    return average_pool(x, **whole.pool_settings)
 
 
 def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:

@@ -34,7 +34,7 @@ def max_pool(
 ) -> tuple[Tensor, ...]:
     window = window_of(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = window.rounded_up(x.shape[2:]) if ceil_mode else window
-    peaks = ops.max_pool(x, kernel_shape, **window.settings)
+    peaks = ops.max_pool(x, **window.pool_settings)
     if not any(outputs[1:]):
         return (peaks,)
     rank, extents = len(kernel_shape), x.shape[2:]
@@ -80,7 +80,7 @@ def lp_pool(
     window = window_of(x, kernel_shape, strides, dilations, pads, auto_pad)
     at_least("p", 1, p)
     window = window.rounded_up(x.shape[2:]) if ceil_mode else window
-    total = pool("add", abs(x).astype(compute_type(x.dtype)) ** p, kernel_shape, **window.settings)
+    total = pool("add", abs(x).astype(compute_type(x.dtype)) ** p, **window.pool_settings)
     return (total ** (1 / p)).astype(x.dtype)
 
 

@@ -142,7 +142,7 @@ def pool(
     x = channels_first(x, sliding.nchw)
     window = sliding.window(x.shape[2:], taps)
     window = window.rounded_up(x.shape[2:]) if round_up else window
-    return sliding.result(function(x, taps, **window.settings))
+    return sliding.result(function(x, **window.pool_settings))
 
 
 def fully_connected(

@@ -43,7 +43,7 @@ def _pooling(rank: int) -> None:
         x: Tensor, taps: Ints, strides: Ints, padding: Ints, gaps: Ints, ceil_mode: bool
     ) -> list[Tensor]:
         images, window = _pool_window(x, rank, taps, strides, padding, gaps, ceil_mode)
-        peaks = ops.max_pool(images, window.taps, **window.settings)
+        peaks = ops.max_pool(images, **window.pool_settings)
         positions = tap_positions(window, x.shape[-rank:])
         return [_like(x, peaks), _like(x, peak_positions(images, peaks, positions))]
 
@@ -52,7 +52,7 @@ def _pooling(rank: int) -> None:
         x: Tensor, taps: Ints, strides: Ints, padding: Ints, gaps: Ints, ceil_mode: bool
     ) -> Tensor:
         images, window = _pool_window(x, rank, taps, strides, padding, gaps, ceil_mode)
-        return _like(x, ops.max_pool(images, window.taps, **window.settings))
+        return _like(x, ops.max_pool(images, **window.pool_settings))
 
     @operator(f"adaptive_max_pool{rank}d")
     def adaptive_max_pool(x: Tensor, counts: Sequence[Size]) -> list[Tensor]:
@@ -76,9 +76,7 @@ def _pooling(rank: int) -> None:
     ) -> Tensor:
         if divisor is not None:
             images, window = _pool_window(x, rank, taps, strides, padding, [1], ceil_mode)
-            total = pool(
-                "add", images.astype(compute_type(x.dtype)), window.taps, **window.settings
-            )
+            total = pool("add", images.astype(compute_type(x.dtype)), **window.pool_settings)
             return _like(x, ops.divide(total, divisor))
         images, window = _pool_window(x, rank, taps, strides, padding, [1], False)
         images = images if x.dtype in FLOATS else images.astype(F64)
