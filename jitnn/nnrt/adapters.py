@@ -24,7 +24,7 @@ from jitnn.frontends.operations.graph import Operand
 from jitnn.frontends.operations.mappings import arithmetic, layers, movement, recurrent
 from jitnn.interop.lifecycle.memory import element_type
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import BOOL, F32, FLOATS, U8, DType
+from jitnn.ir.dtypes import BOOL, F32, F64, FLOATS, U8, DType
 from jitnn.ir.errors import InputError, ShapeError
 from jitnn.ops import Tensor
 from jitnn.ops.builder import known
@@ -218,8 +218,10 @@ def reduce(
     """A `coeff` of 0 is none."""
     if reduce_to_end:
         axes = range(axis_of(one_int(axes), x.ndim), x.ndim)
-    y = arithmetic.reduce(x, axes, function, keep_dims)
-    return y if coeff in (0, 1) else (y if y.dtype in FLOATS else y.astype(F32)) * coeff
+    if coeff in (0, 1):
+        return arithmetic.reduce(x, axes, function, keep_dims)
+    real = x if x.dtype in FLOATS else x.astype(F64)
+    return arithmetic.reduce(real, axes, function, keep_dims) * coeff
 
 
 def resize(

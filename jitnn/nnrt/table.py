@@ -112,7 +112,7 @@ TABLE: dict[str, Signature] = {
     "TANH": _unary(ops.tanh),
     "TILE": _op(adapters.tile, "X", "x:T multiples:I1"),
     "TRANSPOSE": _op(movement.transpose, "X", "x:T order:I1"),
-    "REDUCE_MEAN": _reduction(arithmetic.mean),
+    "REDUCE_MEAN": _reduction(reductions.truncated_mean),
     "RESIZE_BILINEAR": _op(adapters.resize, "F", "x:T4", ":T4", nchw=False),
     "RSQRT": _unary(ops.rsqrt),
     "RESHAPE": _op(movement.reshape, "X", "x:T shape:I1"),

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitnn.ir import scalar as sc
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import ALL, BOOL, FLOATS, I64, NUMBERS, Array, compute_type
+from jitnn.ir.dtypes import ALL, BOOL, FLOATS, I64, NUMBERS, U64, Array, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import Op, Operand, Point, Shape, TensorType, Value
 from jitnn.ir.index import Size, product
@@ -179,6 +179,14 @@ def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Of floats only."""
     common_type([as_tensor(x)], FLOATS)
     return reduce("mean", x, axis, keepdims)
+
+
+def truncated_mean(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """Of any numbers. Integers are summed in 64 bits, and their mean rounds towards zero."""
+    if x.dtype in FLOATS:
+        return mean(x, axis, keepdims)
+    total = sum(x if x.dtype == U64 else x.astype(I64), axis, keepdims)
+    return ew.divide(total, product(x.shape[a] for a in axes_of(axis, x.ndim))).astype(x.dtype)
 
 
 @op

@@ -47,6 +47,12 @@ def is_class(indices: Tensor, count: Size, axis: int) -> Tensor:
     return chosen == coordinates([count] * chosen.ndim, axis_of(axis, chosen.ndim))
 
 
+def bucketize(x: Tensor, edges: Tensor, *, right: bool) -> Tensor:
+    """Counts the edges below each value, or with `right` not above it. NaN lies beyond them all."""
+    x = x[..., None]
+    return (~(x < edges) if right else ~(x <= edges)).sum(-1)
+
+
 def unique(
     x: Tensor, axis: int | None, group: Callable[[Tensor], Groups]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

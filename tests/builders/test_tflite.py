@@ -117,6 +117,30 @@ def test_spectra(tmp_path, lengths):
     assert_matches_litert(file.write(tmp_path / "m.tflite"), [x.data])
 
 
+def test_magnitudes_whose_squares_are_out_of_range(tmp_path):
+    file, x = File(), Tensor(np.float32([1e30, -1e-30, 3]))
+    operators = [("CAST", [0], [1]), ("COMPLEX_ABS", [1], [2])]
+    file.subgraph([x, Tensor(np.zeros(1, np.complex64)), F], operators, [0], [2])
+    path = file.write(tmp_path / "m.tflite")
+    (expected,) = litert(path, [x.data])
+    np.testing.assert_array_equal(jitnn.compile(path, device="cpu")(x.data), expected)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(np.int32, 2**31 - 9), (np.int64, 2**40 + 1)])
+def test_means_of_integers_are_exact(tmp_path, dtype, large):
+    x = Tensor(np.array([[2**24 + 1] * 3, [large] * 3, [-7, 0, 0]], dtype))
+    mean = case("MEAN", [x, ints([1])], "Reducer", [Tensor(np.zeros(1, dtype))])
+    path, inputs = one_file(tmp_path / "m.tflite", [mean])
+    (expected,) = litert(path, inputs)
+    np.testing.assert_array_equal(jitnn.compile(path, device="cpu")(*inputs), expected, strict=True)
+
+
+def test_nan_goes_into_the_last_bucket(tmp_path):
+    x = Tensor(np.float32([np.nan, -np.inf, 1, np.inf]))
+    bucketize = case("BUCKETIZE", [x], "Bucketize", [ints([0], False)], boundaries=[0.0, 1.0, 2.0])
+    assert_matches_litert(*one_file(tmp_path / "m.tflite", [bucketize]))
+
+
 def test_a_result_that_is_declared_empty(tmp_path):
     """`tf.signal.frame` splits a shape like this."""
     file, nothing = File(), Tensor(np.zeros((0, 3), np.float32))

@@ -187,3 +187,11 @@ def test_random_numbers_have_their_distributions(device):
     assert (engine(logits)[0] != a).any()
     first, again, other = (engine(logits, **{"jitnn.seed": seed})[0] for seed in (5, 5, 6))
     assert (first == again).all() and (first != other).any()
+
+
+def test_a_mean_of_integers_does_not_overflow(device):
+    model = parsed(
+        "g (int32[2, 3] x) => (int32[2, 1] y) <int64[1] a = {1}> { y = ReduceMean(x, a) }"
+    )
+    x = np.int32([[2**31 - 1] * 3, [-7, 0, 0]])
+    assert_same(jitnn.compile(model, device=device)(x), np.int32([[2**31 - 1], [-2]]))

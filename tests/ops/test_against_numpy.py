@@ -53,6 +53,12 @@ CASES = {
     "comparisons": (lambda x, y: ((x > y) & (x != 0)) ^ ~(y <= 0.3), None, X, Y),
     "basic indexing": (lambda x: x[1:, None, ..., ::-2][:, :, -1], None, X),
     "array indexing": (lambda x, i: x[:, i[0, 0], i[1]], None, X, PICKS),
+    "arrays parted by an empty ellipsis": (
+        lambda x, i: ops.getitem(x, (slice(None), i[0, 0], ..., i[1, 0])),
+        lambda x, i: x[:, i[0, 0], ..., i[1, 0]],
+        X,
+        PICKS,
+    ),
     "reshape": (lambda x: x.transpose(2, 0, 1).reshape(-1, 3).T, None, X),
     "stack": (lambda x: ops.stack([x, -x], -2), lambda x: np.stack([x, -x], -2), X),
     "crop and pad": (

@@ -32,7 +32,7 @@ from jitnn.frontends.operations.mappings import (
 from jitnn.ir.dtypes import F32, I8, I16, I64, U32, U64, value_range
 from jitnn.ir.errors import UnsupportedError
 from jitnn.ir.index import Size
-from jitnn.ops import Tensor, rearranging, sequences
+from jitnn.ops import Tensor, rearranging, sequences, special
 from jitnn.ops.builder import from_sizes
 from jitnn.ops.fourier import fourier_transform
 from jitnn.ops.rules import at_least, axis_of, of_least_rank, of_rank
@@ -91,7 +91,7 @@ def cumsum(x: Tensor, axis: Ints, exclusive: bool = False, reverse: bool = False
 
 
 def bucketize(x: Tensor, boundaries: Sequence[float]) -> Tensor:
-    return (x.astype(F32)[..., None] >= ops.constant(boundaries, F32)).sum(-1)
+    return sequences.bucketize(x.astype(F32), ops.constant(boundaries, F32), right=True)
 
 
 def bitcast(x: Tensor, outputs: Sequence[Operand]) -> Tensor:
@@ -203,7 +203,7 @@ def imaginary_part(z: Tensor) -> Tensor:
 
 
 def magnitude(z: Tensor) -> Tensor:
-    return ops.sqrt(ops.square(real_part(z)) + ops.square(imaginary_part(z)))
+    return special.hypot(real_part(z), imaginary_part(z))
 
 
 def real_fourier_2d(x: Tensor, lengths: Ints) -> Tensor:

@@ -17,6 +17,7 @@ from jitnn.frontends.operations.mappings import (
 )
 from jitnn.frontends.tflite import adapters, custom
 from jitnn.ops.elementwise import elu
+from jitnn.ops.reductions import truncated_mean
 
 Function = Callable[..., Any]
 
@@ -97,7 +98,7 @@ _BINARY: dict[str, Function] = {
 }
 _FUSED = {"ADD": ops.add, "DIV": ops.divide, "MUL": ops.multiply, "SUB": ops.subtract}
 _REDUCTIONS: dict[str, Function] = {
-    "MEAN": arithmetic.mean,
+    "MEAN": truncated_mean,
     "REDUCE_ALL": ops.all,
     "REDUCE_ANY": ops.any,
     "REDUCE_MAX": ops.max,

@@ -12,7 +12,7 @@ from jitnn.ir.dtypes import F64, FLOATS, compute_type
 from jitnn.ir.index import product
 from jitnn.ops import Tensor
 from jitnn.ops.creation import coordinates
-from jitnn.ops.reductions import norm
+from jitnn.ops.reductions import norm, truncated_mean
 from jitnn.ops.rules import axes_of, axis_of
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
@@ -28,19 +28,13 @@ def _in_floats(reduce: Reducer) -> Reducer:
     return widened
 
 
-def _mean(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    if x.dtype in FLOATS:
-        return ops.mean(x, axes, keepdims)
-    return ops.divide(ops.sum(x, axes, keepdims), product(x.shape[axis] for axis in axes))
-
-
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": partial(norm, p=1),
     "ReduceL2": _in_floats(norm),
     "ReduceLogSum": _in_floats(lambda x, *how: ops.log(ops.sum(x, *how))),
     "ReduceLogSumExp": _in_floats(ops.logsumexp),
     "ReduceMax": ops.max,
-    "ReduceMean": _mean,
+    "ReduceMean": truncated_mean,
     "ReduceMin": ops.min,
     "ReduceProd": ops.prod,
     "ReduceSum": ops.sum,

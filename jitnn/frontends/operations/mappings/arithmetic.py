@@ -17,7 +17,7 @@ from jitnn.frontends.operations.arguments import (
     takes_stored,
 )
 from jitnn.frontends.operations.graph import Operand
-from jitnn.ir.dtypes import BOOL, F32, FLOATS, I32, U8, U64
+from jitnn.ir.dtypes import BOOL, FLOATS, I32, U8, U64
 from jitnn.ir.errors import ShapeError
 from jitnn.ops import Tensor, random
 from jitnn.ops.reductions import norm
@@ -111,10 +111,6 @@ def instance_norm(
 ) -> Tensor:
     first = channels_first(x, nchw, x.ndim)
     return in_layout(ops.group_norm(first, first.shape[1], gamma, beta, epsilon=epsilon), nchw)
-
-
-def mean(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
-    return ops.mean(x if x.dtype in FLOATS else x.astype(F32), axes, keep)
 
 
 def reduce(x: Tensor, axes: Ints, function: Callable[..., Tensor], keep: int = 0) -> Tensor:

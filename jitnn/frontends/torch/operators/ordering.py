@@ -71,8 +71,7 @@ def searchsorted(edges: Tensor, x: Operand, *, right: bool, side: str | None = N
     dtype = promoted_type(edges, x)
     dtype = U8 if dtype == BOOL else dtype
     edges = (edges if edges.ndim == 1 else ops.expand_dims(edges, -2)).astype(dtype)
-    x = converted(x, dtype)[..., None]
-    return (~(x < edges) if right or side == "right" else ~(x <= edges)).sum(-1)
+    return sequences.bucketize(converted(x, dtype), edges, right=right or side == "right")
 
 
 @operator("bucketize", ignores=("out_int32",))
