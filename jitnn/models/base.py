@@ -85,14 +85,16 @@ class LanguageModel(Family):
     """The length that it was made for, if it has one."""
     has_logits: bool
     """Whether the checkpoint has the head that generation needs."""
+    output: str
+    """The name of that head's weights."""
 
     @abstractmethod
     def decode(self, input_ids: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         """The last hidden states, as [batch, new, width], from two tensors of [batch, new]."""
 
-    @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """From [..., width] to [..., vocabulary]."""
+        return self.weights.linear(self.output, hidden, bias=False)
 
     def main_output(self, width: int, length: str = "sequence") -> TensorSpec:
         if self.has_logits:

@@ -45,6 +45,3 @@ class Gpt2(CausalModel):
         scale = self.scale / (layer + 1) if self.scales_by_layer else self.scale
         attended = cache.attend(layer, q, k, v, scale=scale)
         return w.linear("c_proj", join_heads(attended), transposed=True)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.weights.linear(self.output, hidden, bias=False)

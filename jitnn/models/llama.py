@@ -76,9 +76,6 @@ class Llama(CausalModel):
         gate, up = (w.linear(name, x, bias=self.mlp_bias) for name in ("gate_proj", "up_proj"))
         return w.linear("down_proj", self.activation(gate) * up, bias=self.mlp_bias)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.weights.linear(self.output, hidden, bias=False)
-
     def set_windows(self, config: Configuration, window: int | None, slides: list[bool]) -> None:
         """`slides` says which layers have the window, unless the configuration lists them."""
         if (kinds := config.get("layer_types")) is not None:

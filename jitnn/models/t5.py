@@ -34,6 +34,7 @@ class T5(EncoderDecoder):
         self.is_gated = config.get("is_gated_act", "gated" in config.get("feed_forward_proj", ""))
         tied = config.get("tie_word_embeddings") is not False
         self.scales_output = config.get("scale_decoder_outputs", tied)
+        self.output = self.weights.output_layer("lm_head", "shared", tied=True)
         self.has_logits = self.checkpoint.architecture.endswith(("Generation", "LMHeadModel"))
         self.inputs = [*self.encoder_inputs, token_spec("decoder_input_ids", "target")]
         encoded = float_spec("encoder_last_hidden_state", "sequence", self.width)
@@ -72,9 +73,7 @@ class T5(EncoderDecoder):
         return self.weights.rms_norm("decoder.final_layer_norm", x, self.epsilon)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        hidden = hidden * self.width**-0.5 if self.scales_output else hidden
-        output = self.weights.output_layer("lm_head", "shared", tied=True)
-        return self.weights.linear(output, hidden, bias=False)
+        return super().logits(hidden * self.width**-0.5 if self.scales_output else hidden)
 
     def embed(self, stack: str, ids: Tensor) -> Tensor:
         table = self.weights.output_layer(f"{stack}.embed_tokens", "shared", tied=True)

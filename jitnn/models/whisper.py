@@ -73,9 +73,6 @@ class Whisper(EncoderDecoder):
         inner = w.linear("fc1", w.layer_norm("final_layer_norm", x))
         return w.linear("fc2", self.activation(inner))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.weights.linear(self.output, hidden, bias=False)
-
 
 def _project(w: Weights, x: Tensor, names: str, heads: int) -> list[Tensor]:
     return [split_heads(w.linear(f"{name}_proj", x, bias=name != "k"), heads) for name in names]

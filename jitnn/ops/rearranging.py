@@ -1,4 +1,4 @@
-"""Moving elements in blocks, in windows, and by tuples of indices."""
+"""Moving elements in blocks, windows and diagonals, and by tuples of indices."""
 
 from __future__ import annotations
 
@@ -37,6 +37,22 @@ def flatten(x: Tensor, axis: int) -> Tensor:
 def pieces(x: Tensor, axis: int, length: Size, count: int) -> list[Tensor]:
     """Of one length, but for those that the end of the axis cuts short."""
     return [ops.slice(x, axis, n * length, (n + 1) * length) for n in range(count)]
+
+
+def diagonal(x: Tensor, offset: int = 0) -> Tensor:
+    """Of the last two axes. A positive offset is above the main diagonal."""
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    shape = (*x.shape[:-2], sizes.minimum(*x.shape[-2:]))
+    return take_at(x, (*range(x.ndim - 1), x.ndim - 2), [], shape)
+
+
+def with_diagonal(x: Tensor, values: Tensor, offset: int = 0) -> Tensor:
+    """x with `values` in place of that diagonal."""
+    if 0 in values.shape:
+        return x
+    rows = ops.arange(x.shape[-2])
+    by_row = ops.take(values, ops.clip(rows + min(offset, 0), 0, values.shape[-1] - 1), -1)
+    return ops.where(rows[:, None] + offset == ops.arange(x.shape[-1]), by_row[..., None], x)
 
 
 def depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:

@@ -24,11 +24,9 @@ from jitnn.frontends.numpy.storage import Storage, View
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, I64
 from jitnn.ir.errors import ShapeError, UnsupportedError
-from jitnn.ops import Tensor
+from jitnn.ops import Tensor, rearranging
 from jitnn.ops.builder import supported
 from jitnn.ops.dynamic import as_seen, user_code
-from jitnn.ops.indexing import take_at
-from jitnn.ops.rearranging import sliding_windows
 from jitnn.ops.rules import axes_of, axis_of, broadcast_shape
 
 on_arrays = functools.partial(implements, table=ON_ARRAYS)
@@ -178,11 +176,7 @@ def broadcast_arrays(*args: Any) -> tuple[TracedArray, ...]:
 
 @on_arrays(np.diagonal)
 def diagonal(a: TracedArray, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    def read(x: Tensor) -> Tensor:
-        x = x[..., max(-offset, 0) :, max(offset, 0) :]
-        shape = (*x.shape[:-2], sizes.minimum(*x.shape[-2:]))
-        return take_at(x, (*range(x.ndim - 1), x.ndim - 2), [], shape)
-
+    read = functools.partial(rearranging.diagonal, offset=offset)
     return moveaxis(a, (axis1, axis2), (-2, -1)).viewed(View(read, None))
 
 
@@ -213,7 +207,7 @@ def sliding_window_view(x: TracedArray, window_shape: Any, axis: Any = None) -> 
         for a, width in zip(axes, widths, strict=True):
             if not width > 0 or sizes.less(x.shape[a], width):
                 raise ShapeError(f"a window of {width} does not fit axis {a} of {x!r}")
-            x = ops.moveaxis(sliding_windows(x, a, width), a + 1, -1)
+            x = ops.moveaxis(rearranging.sliding_windows(x, a, width), a + 1, -1)
         return x
 
     return x.viewed(View(read, None, keeps_order=False))

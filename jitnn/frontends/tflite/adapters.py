@@ -119,9 +119,7 @@ def update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
 @moves
 def set_diagonal(x: Tensor, diagonal: Tensor) -> Tensor:
     of_rank("the diagonal", diagonal, of_least_rank("the input", x, 2).ndim - 1)
-    rows, columns = ops.arange(x.shape[-2]), ops.arange(x.shape[-1])
-    spread = ops.take(diagonal, ops.minimum(rows, diagonal.shape[-1] - 1), -1)[..., None]
-    return ops.where(rows[:, None] == columns, spread, x)
+    return rearranging.with_diagonal(x, diagonal)
 
 
 def diagonal_matrix(diagonal: Tensor) -> Tensor:

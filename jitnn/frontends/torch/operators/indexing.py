@@ -14,14 +14,13 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F64, FLOATS, I64, U8, compute_type
 from jitnn.ir.graph import Shape
 from jitnn.ir.index import Size, never_negative
-from jitnn.ops import Tensor, compaction, fourier, views
+from jitnn.ops import Tensor, compaction, fourier, rearranging, views
 from jitnn.ops.builder import known_sizes
 from jitnn.ops.checks import require
 from jitnn.ops.creation import coordinates
 from jitnn.ops.indexing import Sources, are_adjacent, combiner_for, locate, scatter_at, take_at
 from jitnn.ops.leaves import Ramp
-from jitnn.ops.rearranging import sliding_windows
-from jitnn.ops.rules import axis_of, broadcast_shape
+from jitnn.ops.rules import axes_of, axis_of, broadcast_shape
 
 Indices = Sequence[Tensor | None]
 
@@ -286,7 +285,8 @@ def as_strided_scatter(
 @operator("unfold", needs_axis=True)
 def unfold(x: Tensor, axis: int, length: Size, step: int, *, result: Result) -> Tensor:
     axis = axis_of(axis, x.ndim)
-    return ops.moveaxis(sliding_windows(x, axis, length, step), axis + 1, -1).reshape(result.shape)
+    windows = rearranging.sliding_windows(x, axis, length, step)
+    return ops.moveaxis(windows, axis + 1, -1).reshape(result.shape)
 
 
 @operator(
@@ -297,24 +297,18 @@ def overlap_add(x: Tensor, shape: Sequence[Size], axis: int, *, step: int) -> Te
     return ops.moveaxis(fourier.overlap_add(ops.moveaxis(x, axis, -2), step, shape[axis]), -1, axis)
 
 
-def _diagonal(
-    x: Tensor, offset: int, first: int, second: int
-) -> tuple[Sources, list[Tensor], Shape]:
-    first, second = axis_of(first, x.ndim), axis_of(second, x.ndim)
-    starts = {first: max(-offset, 0), second: max(offset, 0)}
-    length = sizes.maximum(sizes.minimum(*[x.shape[a] - n for a, n in starts.items()]), 0)
-    kept = [axis for axis in range(x.ndim) if axis not in starts]
-    sources = tuple(None if axis in starts else kept.index(axis) for axis in range(x.ndim))
-    positions = [ops.arange(length) + starts[axis] for axis in sorted(starts)]
-    return sources, positions, (*[x.shape[axis] for axis in kept], sizes.dimension(length))
+def _matrices_last(x: Tensor, first: int, second: int) -> list[int]:
+    last = axes_of((first, second), x.ndim)
+    return [*(axis for axis in range(x.ndim) if axis not in last), *last]
 
 
 @operator("diagonal")
 def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
-    return take_at(x, *_diagonal(x, offset, first, second))
+    return rearranging.diagonal(x.transpose(_matrices_last(x, first, second)), offset)
 
 
 @operator("diagonal_scatter")
 def diagonal_scatter(x: Tensor, part: Tensor, offset: int, first: int, second: int) -> Tensor:
-    sources, positions, _ = _diagonal(x, offset, first, second)
-    return scatter_at(x, sources, positions, part.astype(x.dtype), None)
+    order = _matrices_last(x, first, second)
+    matrices = rearranging.with_diagonal(x.transpose(order), part.astype(x.dtype), offset)
+    return matrices.transpose([*map(order.index, range(x.ndim))])
