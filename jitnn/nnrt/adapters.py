@@ -262,15 +262,15 @@ def assertion(condition: Tensor, data: Sequence[Tensor] = (), summarize: int = 0
 
 
 def _gates(joined: Tensor) -> list[Tensor]:
-    admit, emit, forget, cell = ops.split(joined, 4)
-    return [admit, forget, cell, emit]
+    input_gate, output_gate, forget_gate, cell = ops.split(joined, 4)
+    return [input_gate, forget_gate, cell, output_gate]
 
 
 def _with_zoneout(layer: recurrent.Layer, shares: Sequence[float]) -> recurrent.Layer:
     """Each state keeps a share of its last value. The output, a new first state, does not."""
 
-    def step(driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        fresh = layer.step(driven, states[1:])
+    def step(projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        fresh = layer.step(projected, states[1:])
         mixes = zip(states[1:], fresh, shares, strict=True)
         return [
             fresh[0],

@@ -34,7 +34,7 @@ _GONE = value_range(I64)[0] + _LOW_HALF
 """Less than any box's key, and yet with a valid slot."""
 
 
-def _overlaps(a: Sequence[T], b: Sequence[T], where: Callable[..., T]) -> T:
+def _iou(a: Sequence[T], b: Sequence[T], where: Callable[..., T]) -> T:
     """Intersection over union, or NaN if both are empty. A box is four sides and its area."""
     # These cost less than a minimum or a maximum that keeps NaN, which the areas do in any case.
     starts = [where(a[i] > b[i], a[i], b[i]) for i in (0, 1)]
@@ -50,10 +50,10 @@ def _with_area(sides: Sequence[T]) -> list[T]:
     return [top, left, bottom, right, (bottom - top) * (right - left)]
 
 
-def overlaps(a: Tensor, b: Tensor) -> Tensor:
+def box_iou(a: Tensor, b: Tensor) -> Tensor:
     """Intersection over union, which is 0 for empty boxes. Their sides lie along the last axis."""
     first, second = (_with_area([x[..., n] for n in range(4)]) for x in (a, b))
-    ratios = _overlaps(first, second, ew.where)
+    ratios = _iou(first, second, ew.where)
     return ew.where(ratios > 0, ratios, 0)
 
 
@@ -61,7 +61,7 @@ def overlaps(a: Tensor, b: Tensor) -> Tensor:
 class Suppress(Native):
     """For each class of each image, its first `most` survivors and then -1s.
 
-    Inputs: keys that are least for the best boxes, and the other operands of `suppress`.
+    Inputs: keys that are least for the best boxes, and the other operands of `non_max_suppression`.
     """
 
     kind: ClassVar[type[Kernel]] = SuppressionKernel
@@ -79,7 +79,7 @@ class Suppress(Native):
         point = row // classes, row % classes, box
         own = _with_area([corners.at((point[0], box, n)) for n in range(4)])
         kept = tuple(sc.Hole(f"kept{n}", F32) for n in range(len(own)))
-        clashes = _overlaps(list[sc.Scalar](kept), own, sc.select) > threshold.at(())
+        clashes = _iou(list[sc.Scalar](kept), own, sc.select) > threshold.at(())
         sort = row, box, rank, keys.at(point), (store((row, rank), POSITION),)
         return SuppressionKernel(*sort, candidates.at(point), tuple(own), kept, clashes)
 
@@ -138,7 +138,7 @@ def _by_all_pairs(
     ranks = _best_first(firsts, take(scores.reshape(scores.size), places))
     places = put_along_axis(places, ranks, places, 0)
     sides = _sides(corners, rows, places, classes)
-    overlap = _overlaps([side[:, None] for side in sides], sides, ew.where) > threshold
+    overlap = _iou([side[:, None] for side in sides], sides, ew.where) > threshold
     is_rival = (firsts <= numbers[:, None]) & (numbers[:, None] < numbers)
     held = [rows, places, firsts]
     with holding(lambda: held):
@@ -171,7 +171,7 @@ def _take_in_turn(
         best = put_along_axis(full(classes, _GONE, I64), rows, block_best, 0, "max")
         winners = take(best, rows)[:, None]
         own = [take(side.reshape(side.size), _slots(winners)) for side in sides]
-        is_dropped = (keys == winners) | (_overlaps(own, sides, ew.where) > threshold)
+        is_dropped = (keys == winners) | (_iou(own, sides, ew.where) > threshold)
         keys = ew.where(is_dropped, _GONE, keys)
         block_best = keys.max(-1)
         goes_on = (block_best.max() != _GONE) & (trip + 1 < most)
@@ -218,7 +218,7 @@ def _counts(mask: Tensor) -> Tensor:
     return mask.astype(I32).sum(-1).reshape(mask.shape[0] * mask.shape[1]).astype(I64)
 
 
-def suppress(
+def non_max_suppression(
     scores: Tensor, candidates: Tensor, corners: Tensor, threshold: Tensor, most: Tensor
 ) -> Tensor:
     """The row-major positions in `scores` of the survivors, by class and then best first.

@@ -25,10 +25,10 @@ class Gate(NamedTuple):
 
 
 def lstm_cell(
-    admit: Gate | None,
-    forget: Gate | None,
+    input_gate: Gate | None,
+    forget_gate: Gate | None,
     candidate: Gate,
-    release: Gate,
+    output_gate: Gate,
     memory: Tensor,
     activation: Activation = ew.tanh,
     limit: float = 0,
@@ -37,11 +37,12 @@ def lstm_cell(
 
     Either of the input and forget gates may be missing, and is then one minus the other.
     """
-    opened = [gate.seeing(memory) for gate in (admit, forget) if gate]
-    admitted, kept = opened[0] if admit else 1 - opened[0], opened[-1] if forget else 1 - opened[0]
+    opened = [gate.seeing(memory) for gate in (input_gate, forget_gate) if gate]
+    admitted = opened[0] if input_gate else 1 - opened[0]
+    kept = opened[-1] if forget_gate else 1 - opened[0]
     memory = kept * memory + admitted * candidate.seeing(memory)
     memory = ew.clip(memory, -limit, limit) if limit > 0 else memory
-    return [release.seeing(memory) * activation(memory), memory]
+    return [output_gate.seeing(memory) * activation(memory), memory]
 
 
 def gru_cell(
@@ -58,7 +59,7 @@ def gru_cell(
 
 def recur(
     step: Step,
-    driven: Tensor,
+    projected: Tensor,
     states: Sequence[Tensor],
     reads: Sequence[Any] = (),
     *,
@@ -67,7 +68,7 @@ def recur(
 ) -> list[Tensor]:
     """The hidden state at each time, which is the first axis, and then the last states.
 
-    `driven` is the input's part of the gates, which one product gives for all times. `reads` are
+    `projected` is the input's part of the gates, which one product gives for all times. `reads` are
     the weights of a step. A sequence keeps its states wherever `running` is false.
     """
 
@@ -78,7 +79,7 @@ def recur(
         return updated, updated[:1]
 
     order = -1 if backward else 1
-    scanned = [rows[::order] for rows in (driven, running) if rows is not None]
+    scanned = [rows[::order] for rows in (projected, running) if rows is not None]
     states, (history,) = loops.scan(trip, states, scanned, reads)
     return [history[::order], *states]
 

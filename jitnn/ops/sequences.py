@@ -41,7 +41,7 @@ def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: in
     return take_along_axis(x, views.broadcast_to(positions, x.shape), time_axis)
 
 
-def is_class(indices: Tensor, count: Size, axis: int) -> Tensor:
+def one_hot(indices: Tensor, count: Size, axis: int) -> Tensor:
     """One-hot booleans along a new axis. An index outside of the classes has none."""
     chosen = views.expand_dims(as_positions(indices), axis)
     return chosen == coordinates([count] * chosen.ndim, axis_of(axis, chosen.ndim))

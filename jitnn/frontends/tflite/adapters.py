@@ -29,6 +29,7 @@ from jitnn.frontends.operations.mappings import (
     layers,
     recurrent,
 )
+from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, I8, I16, I64, U32, U64, value_range
 from jitnn.ir.errors import UnsupportedError
 from jitnn.ir.index import Size
@@ -118,7 +119,8 @@ def update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
 
 @moves
 def set_diagonal(x: Tensor, diagonal: Tensor) -> Tensor:
-    of_rank("the diagonal", diagonal, of_least_rank("the input", x, 2).ndim - 1)
+    *batch, rows, columns = of_least_rank("the input", x, 2).shape
+    of_shape("the diagonal", diagonal, (*batch, sizes.minimum(rows, columns)))
     return rearranging.with_diagonal(x, diagonal)
 
 

@@ -19,7 +19,7 @@ from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import product
 from jitnn.ops import Tensor
 from jitnn.ops.indexing import scatter_at
-from jitnn.ops.peaks import tap_positions
+from jitnn.ops.pool_indices import tap_positions
 from jitnn.ops.rules import at_least, of_least_rank, of_rank
 from jitnn.ops.sampling import LINEAR, taps_around, total, weighted_pixels
 from jitnn.ops.transposed import full_extents

@@ -92,4 +92,4 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, opset:
     count, chosen = one_size(depth.astype(I64)), as_positions(indices)
     if opset >= 11:
         chosen = ops.where(chosen < 0, chosen + count, chosen)
-    return ops.where(sequences.is_class(chosen, count, axis), values[1], values[0])
+    return ops.where(sequences.one_hot(chosen, count, axis), values[1], values[0])

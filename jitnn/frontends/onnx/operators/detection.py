@@ -10,13 +10,13 @@ from jitnn.frontends.onnx.types import scalar
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import I64
 from jitnn.ir.errors import ShapeError
-from jitnn.ops import Tensor, regions
-from jitnn.ops.boxes import suppress
+from jitnn.ops import Tensor, roi
+from jitnn.ops.boxes import non_max_suppression
 from jitnn.ops.compaction import unravel
 
 
 @operator("NonMaxSuppression", center_point_box=(0, 1))
-def non_max_suppression(
+def nms(
     boxes: Tensor,
     scores: Tensor,
     most: Tensor | None = None,
@@ -34,7 +34,7 @@ def non_max_suppression(
     a, b = (a - b / 2, a + b / 2) if center_point_box else (a, b)
     corners = ops.concat([ops.minimum(a, b), ops.maximum(a, b)], -1)
     threshold = ops.constant(0, boxes.dtype) if iou_threshold is None else scalar(iou_threshold)
-    kept = suppress(scores, good, corners, threshold, scalar(most))
+    kept = non_max_suppression(scores, good, corners, threshold, scalar(most))
     return ops.stack(unravel(kept, scores.shape), 1)
 
 
@@ -55,7 +55,7 @@ def roi_align(
     sampling_ratio: int,
     spatial_scale: float,
 ) -> Tensor:
-    return regions.roi_align(
+    return roi.roi_align(
         x,
         rois,
         batch_indices,
@@ -71,4 +71,4 @@ def roi_align(
 def max_roi_pool(
     x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float
 ) -> Tensor:
-    return regions.roi_pool(x, rois[:, 1:], rois[:, 0], pooled_shape, [spatial_scale] * 2)
+    return roi.roi_pool(x, rois[:, 1:], rois[:, 0], pooled_shape, [spatial_scale] * 2)

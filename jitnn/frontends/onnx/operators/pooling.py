@@ -12,7 +12,7 @@ from jitnn.ir.dtypes import compute_type
 from jitnn.ir.index import product
 from jitnn.ops import Tensor
 from jitnn.ops.compaction import unravel
-from jitnn.ops.peaks import peak_positions, tap_positions
+from jitnn.ops.pool_indices import max_pool_indices, tap_positions
 from jitnn.ops.reductions import norm
 from jitnn.ops.rules import at_least
 from jitnn.ops.transposed import full_extents
@@ -39,7 +39,7 @@ def max_pool(
         return (peaks,)
     rank, extents = len(kernel_shape), x.shape[2:]
     positions = tap_positions(without_idle_taps(window, x), extents)
-    first = peak_positions(x, peaks, positions)
+    first = max_pool_indices(x, peaks, positions)
     if storage_order:
         index = unravel(first, extents)
         first = sum((i * product(extents[:axis]) for axis, i in enumerate(index[1:], 1)), index[0])

@@ -122,10 +122,10 @@ def _recur(
         biases = (None, None) if bias is None else ops.split(bias[number], 2)
         weights, own = hidden_weights[number], functions[number * each :]
         way = _Direction(number, weights, biases[1], own, clip, products[1])
-        driven = _affine(x, input_weights[number], biases[0], products[0], number)
+        projected = _affine(x, input_weights[number], biases[0], products[0], number)
         states = [empty if s is None else ops.take(s, number, layout) for s in initial]
         outputs, *states = recur(
-            partial(cell, way), driven, states, way[1:3], backward=backward, running=running
+            partial(cell, way), projected, states, way[1:3], backward=backward, running=running
         )
         if lengths is not None and running is not None:
             outputs = ops.where(running, outputs, 0)
@@ -151,8 +151,8 @@ def rnn(
     hidden: Tensor | None = None,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        return [way.activate(0, driven + way.gates(states[0]))]
+    def cell(way: _Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return [way.activate(0, projected + way.gates(states[0]))]
 
     return _recur(cell, ["tanh"], x, w, r, bias, lengths, [hidden], **attributes)
 
@@ -169,8 +169,8 @@ def gru(
     linear_before_reset: int,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (h,), fed, count = states, ops.split(driven, 3, 1), 3 if linear_before_reset else 2
+    def cell(way: _Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        (h,), fed, count = states, ops.split(projected, 3, 1), 3 if linear_before_reset else 2
         own = ops.split(way.gates(h, 0, count), count, 1)
 
         def candidate(reset: Tensor) -> Tensor:
@@ -186,13 +186,14 @@ _LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 
 
 def _lstm_cell(peepholes: Tensor | None, input_forget: int) -> Cell:
-    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    def cell(way: _Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         h, c = states
-        *totals, candidate = ops.split(driven + way.gates(h), 4, 1)
+        *totals, candidate = ops.split(projected + way.gates(h), 4, 1)
         seen = [None] * 3 if peepholes is None else ops.split(peepholes[way.number], 3)
-        admit, release, forget = map(Gate, totals, [partial(way.activate, 0)] * 3, seen)
-        gates = admit, None if input_forget else forget, Gate(candidate, partial(way.activate, 1))
-        return lstm_cell(*gates, release, c, way.activations[2])
+        gating, squash = (partial(way.activate, which) for which in (0, 1))
+        input_gate, output_gate, forget_gate = map(Gate, totals, [gating] * 3, seen)
+        gates = input_gate, None if input_forget else forget_gate, Gate(candidate, squash)
+        return lstm_cell(*gates, output_gate, c, way.activations[2])
 
     return cell
 

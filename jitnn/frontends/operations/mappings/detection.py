@@ -20,11 +20,12 @@ from jitnn.ir.dtypes import F32, I32, I64
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size
 from jitnn.ir.magnitudes import INT64_MAX
-from jitnn.ops import Tensor, loops, regions
-from jitnn.ops.boxes import overlaps, suppress
+from jitnn.ops import Tensor, loops
+from jitnn.ops.boxes import box_iou, non_max_suppression
 from jitnn.ops.compaction import unravel
 from jitnn.ops.indexing import take_at
 from jitnn.ops.padding import folded_positions
+from jitnn.ops.roi import roi_align, roi_pool
 from jitnn.ops.rules import at_least, of_rank
 
 _SINGULAR = 1e-5
@@ -49,9 +50,9 @@ def roi(
     if images.size == 0:
         y = ops.zeros((0, x.shape[1], *shape))
     elif samples is None:
-        y = regions.roi_pool(x, boxes, images, shape, scales)
+        y = roi_pool(x, boxes, images, shape, scales)
     else:
-        y = regions.roi_align(x, boxes, images, shape, scales, samples)
+        y = roi_align(x, boxes, images, shape, scales, samples)
     return in_layout(y, nchw)
 
 
@@ -95,7 +96,7 @@ def take_in_turn(
 
     def take_best(_: Tensor, state: Sequence[Tensor], __: Sequence[Tensor]) -> loops.Trip:
         (left,), best = state, ops.argmax(state[0], 1, True)
-        overlap = overlaps(_rows(boxes, best), boxes)
+        overlap = box_iou(_rows(boxes, best), boxes)
         gone = (left == -math.inf) | (ops.arange(left.shape[1]) == best)
         taken = [ops.take_along_axis(left, best, 1)[:, 0], best[:, 0]]
         return loops.Trip(None, [ops.where(gone, -math.inf, lowered(left, overlap, best))], taken)
@@ -175,7 +176,7 @@ def generate_proposals(
     # An overlap of exactly `iou` suppresses.
     threshold = ops.constant(np.nextafter(np.float32(iou), -1), F32)
     most = ops.constant(most_after if most_after > 0 else INT64_MAX, I64)
-    picked = suppress(scores[:, None], ops.all(fit, -1)[:, None], boxes, threshold, most)
+    picked = non_max_suppression(scores[:, None], ops.all(fit, -1)[:, None], boxes, threshold, most)
     return [scores.reshape(-1)[picked], boxes.reshape(-1, 4)[picked], picked // best]
 
 

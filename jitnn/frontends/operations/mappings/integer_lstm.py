@@ -77,10 +77,10 @@ def sequence(
         raise ShapeError(f"the cell's scale must be from 2^-15 to 2^-9, not {memory.scale}")
     norms, peepholes = norms or [None] * 4, [cell[8], cell[9], None, cell[10]]
     steps = [_GATE_STEP if norm is None else gate_scales[n] for n, norm in enumerate(norms)]
-    inputs, driven = of_rank("a sequence", x.tensor, 3), []
+    inputs, projected = of_rank("a sequence", x.tensor, 3), []
     for n in range(first, 4):
         sums = _product(inputs, x.zero, cell[n], cell[11 + n] if norms[n] is None else None)
-        driven.append(fp.saturated(fp.rescaled(sums, _ratio(cell[n].scale, x.scale, steps[n]))))
+        projected.append(fp.saturated(fp.rescaled(sums, _ratio(cell[n].scale, x.scale, steps[n]))))
 
     def step(_: Tensor, state: Sequence[Tensor], rows: Sequence[Tensor]) -> loops.Trip:
         h, c = state[0], state[1].astype(I64)
@@ -97,10 +97,10 @@ def sequence(
             total = total if norms[n] is None else _normalised(total, norms[n], cell[11 + n])
             return fp.activated(function, total)
 
-        forget = gate(1, c)
-        admit = fp.ONE - forget if first else gate(0, c)
-        added = fp.shifted_down(admit * gate(2, c, "tanh"), 15 + cell_bits)
-        c = fp.saturated(fp.shifted_down(forget * c, 15) + added)
+        forget_gate = gate(1, c)
+        input_gate = fp.ONE - forget_gate if first else gate(0, c)
+        added = fp.shifted_down(input_gate * gate(2, c, "tanh"), 15 + cell_bits)
+        c = fp.saturated(fp.shifted_down(forget_gate * c, 15) + added)
         c = _clipped(c, cell_clip, memory.scale, 16)
         shown = gate(3, c) * fp.activated("tanh", c, cell_bits)
         h = fp.rescaled(shown, _ratio(2.0**-15, 2.0**-15, hidden.scales[0])) + hidden.zeros[0]
@@ -113,7 +113,8 @@ def sequence(
             )
         return loops.Trip(None, [h, c.astype(state[1].dtype)], [h])
 
-    last, history = loops.run_over(loops.Loop(step, [output.tensor, memory.tensor], None, driven))
+    loop = loops.Loop(step, [output.tensor, memory.tensor], None, projected)
+    last, history = loops.run_over(loop)
     return [*history, *last]
 
 

@@ -218,7 +218,7 @@ def fill(shape: Ints, value: Tensor | float) -> Tensor:
 
 
 def one_hot(indices: Tensor, depth: Ints, on: Tensor, off: Tensor, axis: int = -1) -> Tensor:
-    chosen = sequences.is_class(indices, one_int(depth), axis)
+    chosen = sequences.one_hot(indices, one_int(depth), axis)
     return ops.where(chosen, on.reshape(()), off.reshape(()))
 
 

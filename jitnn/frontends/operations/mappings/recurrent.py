@@ -37,10 +37,10 @@ class Layer(NamedTuple):
 
     def run(self, x: Tensor, aux: Tensor | None = None, backward: bool = False) -> list[Tensor]:
         """Gives the hidden state at each time, which is the first axis; then the last states."""
-        driven = ops.linear(of_rank("a sequence", x, 3), self.weights)
+        projected = ops.linear(of_rank("a sequence", x, 3), self.weights)
         if aux is not None and self.aux_weights is not None:
-            driven += ops.linear(aux, self.aux_weights)
-        return recur(self.step, driven, self.states, backward=backward)
+            projected += ops.linear(aux, self.aux_weights)
+        return recur(self.step, projected, self.states, backward=backward)
 
 
 def _joined(gates: Tensors) -> Tensor | None:
@@ -57,8 +57,8 @@ def rnn_layer(cell: Tensors, act: int, aux_weights: Tensor | None = None) -> Lay
         raise ShapeError("it needs both weights, a bias and a state")
     weights, recurrent, bias, hidden = cell
 
-    def step(driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        return [activate(driven + ops.linear(states[0], recurrent, bias), act)]
+    def step(projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return [activate(projected + ops.linear(states[0], recurrent, bias), act)]
 
     return Layer(weights, aux_weights, step, [hidden])
 
@@ -98,10 +98,10 @@ def lstm_layer(
 
         return Gate(total, activation, peepholes[number])
 
-    def step(driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        sums = ops.split(driven + ops.linear(states[0], recurrent), 4 - first, 1)
-        *admit, forget, candidate, release = map(gate, range(first, 4), sums)
-        gates = admit[0] if admit else None, forget, candidate, release
+    def step(projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        sums = ops.split(projected + ops.linear(states[0], recurrent), 4 - first, 1)
+        *input_gate, forget_gate, candidate, output_gate = map(gate, range(first, 4), sums)
+        gates = input_gate[0] if input_gate else None, forget_gate, candidate, output_gate
         h, c = lstm_cell(*gates, states[1], squash, cell_clip)
         if cell[15] is not None:
             h = _clipped(ops.linear(rounding(h), cell[15], cell[16]), projection_clip)

@@ -11,7 +11,7 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import F64, FLOATS, compute_type
 from jitnn.ir.index import Size
 from jitnn.ops import Tensor
-from jitnn.ops.peaks import peak_positions, side_by_side, tap_positions
+from jitnn.ops.pool_indices import max_pool_indices, side_by_side, tap_positions
 from jitnn.ops.windows import Window, pool, window_for, window_means
 
 Ints = Sequence[int]
@@ -45,7 +45,7 @@ def _pooling(rank: int) -> None:
         images, window = _pool_window(x, rank, taps, strides, padding, gaps, ceil_mode)
         peaks = ops.max_pool(images, **window.pool_settings)
         positions = tap_positions(window, x.shape[-rank:])
-        return [_like(x, peaks), _like(x, peak_positions(images, peaks, positions))]
+        return [_like(x, peaks), _like(x, max_pool_indices(images, peaks, positions))]
 
     @operator(f"max_pool{rank}d")
     def max_pool(
@@ -62,7 +62,7 @@ def _pooling(rank: int) -> None:
             positions, ends = _bins(images.shape[axis], count)
             grids.append(ops.minimum(positions, ends - 1))
             peaks = ops.take(peaks, grids[-1], axis).max(axis)
-        return [_like(x, peaks), _like(x, peak_positions(images, peaks, side_by_side(grids)))]
+        return [_like(x, peaks), _like(x, max_pool_indices(images, peaks, side_by_side(grids)))]
 
     @operator(f"avg_pool{rank}d")
     def average_pool(

@@ -17,14 +17,14 @@ Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
 """From the input's and the hidden state's parts of the gates, and the states, the next states."""
 
 
-def _lstm(driven: Tensor, own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-    admit, forget, candidate, release = ops.split(driven + own, 4, 1)
-    gates = Gate(admit), Gate(forget), Gate(candidate, ops.tanh), Gate(release)
+def _lstm(projected: Tensor, own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    input_gate, forget_gate, candidate, output_gate = ops.split(projected + own, 4, 1)
+    gates = Gate(input_gate), Gate(forget_gate), Gate(candidate, ops.tanh), Gate(output_gate)
     return lstm_cell(*gates, states[1])
 
 
-def _gru(driven: Tensor, own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-    fed, recalled = ops.split(driven, 3, 1), ops.split(own, 3, 1)
+def _gru(projected: Tensor, own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    fed, recalled = ops.split(projected, 3, 1), ops.split(own, 3, 1)
     reset, update = (fed[gate] + recalled[gate] for gate in (0, 1))
     return gru_cell(update, reset, lambda kept: fed[2] + kept * recalled[2], states[0])
 
@@ -32,8 +32,8 @@ def _gru(driven: Tensor, own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
 _CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
-    "rnn_tanh": lambda driven, own, _: [ops.tanh(driven + own)],
-    "rnn_relu": lambda driven, own, _: [ops.relu(driven + own)],
+    "rnn_tanh": lambda projected, own, _: [ops.tanh(projected + own)],
+    "rnn_relu": lambda projected, own, _: [ops.relu(projected + own)],
 }
 
 
@@ -48,8 +48,8 @@ def _one_way(
     """The weights are the input's and the hidden state's, any biases, and any projection."""
     biases = weights[2:4] if has_biases else (None, None)
 
-    def step(driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        updated = cell(driven, ops.linear(states[0], weights[1], biases[1]), states)
+    def step(projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        updated = cell(projected, ops.linear(states[0], weights[1], biases[1]), states)
         for projection in weights[2 + 2 * has_biases :]:
             updated[0] = ops.linear(updated[0], projection)
         return updated

@@ -34,7 +34,7 @@ def tap_positions(window: Window, extents: Sequence[Size]) -> list[Tensor]:
     return side_by_side(grids)
 
 
-def peak_positions(x: Tensor, peaks: Tensor, positions: Sequence[Tensor]) -> Tensor:
+def max_pool_indices(x: Tensor, peaks: Tensor, positions: Sequence[Tensor]) -> Tensor:
     """For each window, the first row-major place in its plane with its peak, or the last NaN."""
     rank, extents = len(positions), x.shape[2:]
     taps = range(2, 2 + rank)
