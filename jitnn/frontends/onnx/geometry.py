@@ -40,9 +40,8 @@ def window_of(
     if len(taps) != x.ndim - 2:
         raise ShapeError(f"a window of {sizes.describe_shape(taps)} does not suit {x!r}")
     steps, gaps = per_axis(x, "strides", strides), per_axis(x, "dilations", dilations)
-    window = window_for(
-        x, taps, steps, explicit_padding(x, () if auto_pad == "VALID" else pads), gaps
-    )
+    padding = explicit_padding(x, () if auto_pad == "VALID" else pads)
+    window = window_for(x, taps, steps, padding, gaps)
     if auto_pad.startswith("SAME"):
         return window.with_same_padding(x.shape[2:], auto_pad == "SAME_UPPER")
     return window

@@ -80,9 +80,8 @@ def _pooling(rank: int) -> None:
             return _like(x, ops.divide(total, divisor))
         images, window = _pool_window(x, rank, taps, strides, padding, [1], False)
         images = images if x.dtype in FLOATS else images.astype(F64)
-        return _like(
-            x, window_means(images, window, ceil_mode=ceil_mode, counts_padding=count_padding)
-        )
+        means = window_means(images, window, ceil_mode=ceil_mode, counts_padding=count_padding)
+        return _like(x, means)
 
     @operator(f"adaptive_avg_pool{rank}d _adaptive_avg_pool{rank}d")
     def adaptive_average_pool(x: Tensor, counts: Sequence[Size]) -> Tensor:
