@@ -35,6 +35,12 @@ def hypot(a: Tensor, b: Tensor) -> Tensor:
     return ew.where(ew.isinf(a) | ew.isinf(b), math.inf, length)
 
 
+def cube_root(x: Tensor) -> Tensor:
+    """A step of Newton's method makes up for the rounding of 1/3."""
+    root = copy_sign(abs(x) ** (1 / 3), x)
+    return ew.where((x == 0) | ew.isinf(x), x, root + (x / (root * root) - root) / 3)
+
+
 def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     return ew.maximum(a, b) + ew.log1p(ew.exp(ew.where(a == b, 0, -abs(a - b))))
 

@@ -48,6 +48,13 @@ def test_logarithms_are_exact_at_powers_of_their_base(dtype):
     np.testing.assert_array_equal(result, in_python(exponents, x))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_cube_roots_of_cubes_are_exact(dtype):
+    roots = np.arange(-200, 201).astype(dtype)
+    result, _ = run(jitnn.elementwise(lambda x: math.cbrt(x)), roots**3, device="cpu")
+    np.testing.assert_array_equal(result, roots)
+
+
 @pytest.mark.parametrize(
     ("function", "x"),
     [

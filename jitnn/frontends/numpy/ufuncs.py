@@ -57,11 +57,6 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     return ops.sqrt(base) if fixed == 0.5 and not exponent.ndim else ops.power(base, exponent)
 
 
-def _cube_root(x: Tensor) -> Tensor:
-    root = special.copy_sign(abs(x) ** (1 / 3), x)
-    return ops.where((x == 0) | ops.isinf(x), x, root + (x / (root * root) - root) / 3)
-
-
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return ops.matmul(a.astype(I64), b.astype(I64)) != 0 if a.dtype == BOOL else ops.matmul(a, b)
 
@@ -104,7 +99,7 @@ _RULES: dict[np.ufunc, Rule] = {
     np.exp2: lambda x: 2**x,
     np.log2: _widened(lambda x: special.logarithm(x, 2)),
     np.log10: _widened(lambda x: special.logarithm(x, 10)),
-    np.cbrt: _widened(_cube_root),
+    np.cbrt: _widened(special.cube_root),
     np.hypot: _widened(special.hypot),
     np.logaddexp: _widened(special.log_add_exp),
     np.copysign: _widened(special.copy_sign),

@@ -86,14 +86,14 @@ _SAME_NAME = "acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 isin
 _SAME_NAME += "sinh sqrt tan tanh"
 _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(ew, name) for name in _SAME_NAME.split()},
-    "cbrt": lambda x: special.copy_sign(abs(x) ** (1 / 3), x),
+    "cbrt": special.cube_root,
     "copysign": special.copy_sign,
     "degrees": lambda x: x * (180 / math.pi),
     "erfc": special.erfc,
     "exp2": lambda x: 2.0**x,
     "fabs": ew.abs,
     "hypot": special.hypot,
-    "isfinite": lambda x: abs(x) < math.inf,
+    "isfinite": special.is_finite,
     "log": lambda x, base=None: ew.log(x) if base is None else ew.log(x) / ew.log(base),
     "log10": functools.partial(special.logarithm, base=10),
     "log2": functools.partial(special.logarithm, base=2),
