@@ -16,6 +16,7 @@ from jitnn.models.checkpoint import Checkpoint
 from jitnn.models.configuration import Configuration
 from jitnn.models.layers import Weights, grouped_attention, visible_keys
 from jitnn.ops import Tensor
+from jitnn.ops.attend import causal_mask
 
 PositionBias = Callable[[Tensor], Tensor]
 """From each key's position less each query's, as [batch or 1, queries, keys], to what is added to
@@ -84,14 +85,16 @@ class LanguageModel(Family):
     """The length that it was made for, if it has one."""
     has_logits: bool
     """Whether the checkpoint has the head that generation needs."""
+    output: str
+    """The name of that head's weights."""
 
     @abstractmethod
     def decode(self, input_ids: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         """The last hidden states, as [batch, new, width], from two tensors of [batch, new]."""
 
-    @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """From [..., width] to [..., vocabulary]."""
+        return self.weights.linear(self.output, hidden, bias=False)
 
     def main_output(self, width: int, length: str = "sequence") -> TensorSpec:
         if self.has_logits:
@@ -150,7 +153,7 @@ class NoCache:
     ) -> Tensor:
         positions = ops.arange(keys.shape[2])
         distance = positions - positions[:, None]
-        mask = distance <= 0 if window is None else (distance <= 0) & (distance > -window)
+        mask = causal_mask(distance, window)
         if self.mask is not None:
             mask = mask & visible_keys(self.mask)
         if bias is not None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from jitnn import ops
 from jitnn.models.base import Cache, CausalModel
 from jitnn.models.configuration import Configuration
-from jitnn.models.layers import ACTIVATIONS, Weights, join_heads, split_heads
+from jitnn.models.layers import ACTIVATIONS, Weights
 from jitnn.ops import Tensor
+from jitnn.ops.attend import join_heads, split_heads
 
 
 class Gpt2(CausalModel):
@@ -44,6 +45,3 @@ class Gpt2(CausalModel):
         scale = self.scale / (layer + 1) if self.scales_by_layer else self.scale
         attended = cache.attend(layer, q, k, v, scale=scale)
         return w.linear("c_proj", join_heads(attended), transposed=True)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.weights.linear(self.output, hidden, bias=False)

@@ -8,9 +8,10 @@ from jitnn import ops
 from jitnn.ir.errors import ModelError
 from jitnn.models.base import Cache, CausalModel
 from jitnn.models.configuration import Configuration, NotImplementedSetting
-from jitnn.models.layers import ACTIVATIONS, Weights, join_heads, split_heads
+from jitnn.models.layers import ACTIVATIONS, Weights
 from jitnn.models.rotary import read_rotation
 from jitnn.ops import Tensor
+from jitnn.ops.attend import join_heads, split_heads
 
 
 class Llama(CausalModel):
@@ -74,9 +75,6 @@ class Llama(CausalModel):
     def mlp(self, w: Weights, x: Tensor) -> Tensor:
         gate, up = (w.linear(name, x, bias=self.mlp_bias) for name in ("gate_proj", "up_proj"))
         return w.linear("down_proj", self.activation(gate) * up, bias=self.mlp_bias)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.weights.linear(self.output, hidden, bias=False)
 
     def set_windows(self, config: Configuration, window: int | None, slides: list[bool]) -> None:
         """`slides` says which layers have the window, unless the configuration lists them."""

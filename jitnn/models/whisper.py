@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from jitnn import ops
 from jitnn.models.base import Cache, EncoderDecoder, float_spec, token_spec
 from jitnn.models.configuration import Configuration
-from jitnn.models.layers import ACTIVATIONS, Weights, join_heads, split_heads
+from jitnn.models.layers import ACTIVATIONS, Weights
 from jitnn.ops import Tensor
+from jitnn.ops.attend import join_heads, split_heads
 
 
 class Whisper(EncoderDecoder):
@@ -71,9 +72,6 @@ class Whisper(EncoderDecoder):
     def mlp(self, w: Weights, x: Tensor) -> Tensor:
         inner = w.linear("fc1", w.layer_norm("final_layer_norm", x))
         return w.linear("fc2", self.activation(inner))
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.weights.linear(self.output, hidden, bias=False)
 
 
 def _project(w: Weights, x: Tensor, names: str, heads: int) -> list[Tensor]:

@@ -24,12 +24,13 @@ from jitnn.frontends.operations.graph import Operand
 from jitnn.frontends.operations.mappings import arithmetic, layers, movement, recurrent
 from jitnn.interop.lifecycle.memory import element_type
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import BOOL, F32, FLOATS, U8, DType
+from jitnn.ir.dtypes import BOOL, F32, F64, FLOATS, U8, DType
 from jitnn.ir.errors import InputError, ShapeError
-from jitnn.ir.index import product
 from jitnn.ops import Tensor
 from jitnn.ops.builder import known
+from jitnn.ops.recurrent import stacked_layers
 from jitnn.ops.rules import axis_of
+from jitnn.ops.views import along_axis
 
 Function = Callable[..., Tensor]
 
@@ -72,12 +73,6 @@ def pool(
     return _sliding(layers.pool, x=x, nchw=nchw, **rest)
 
 
-def _along(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    """With its first axis under `axis` of x."""
-    trailing = x.ndim - axis_of(axis, x.ndim) - parameter.ndim
-    return parameter.reshape(*parameter.shape, *[1] * trailing)
-
-
 def batch_norm(
     x: Tensor, statistics: Sequence[Tensor], nchw: bool, epsilon: float = 1e-4
 ) -> Tensor:
@@ -87,11 +82,12 @@ def batch_norm(
 
 
 def prelu(x: Tensor, slopes: Tensor, nchw: bool) -> Tensor:
-    return ops.leaky_relu(x, _along(slopes, x, 1 if nchw else -1))
+    return ops.leaky_relu(x, along_axis(slopes, 1 if nchw else -1, x.ndim))
 
 
 def scale(x: Tensor, gain: Tensor, offset: Tensor, axis: int = 0, act: int = 0) -> Tensor:
-    return arithmetic.activate(x * _along(gain, x, axis) + _along(offset, x, axis), act)
+    gain, offset = (along_axis(y, axis, x.ndim) for y in (gain, offset))
+    return arithmetic.activate(x * gain + offset, act)
 
 
 def layer_norm(
@@ -166,11 +162,6 @@ def power(a: Tensor, b: Tensor, scale: float = 1, shift: float = 0) -> Tensor:
     return mixed(a, b, ops.power)
 
 
-def flatten(x: Tensor, axis: int = 1) -> Tensor:
-    cut = axis if axis == x.ndim else axis_of(axis, x.ndim)
-    return x.reshape(product(x.shape[:cut]), product(x.shape[cut:]))
-
-
 def full_connection(
     x: Tensor,
     bias: Tensor | None = None,
@@ -227,8 +218,10 @@ def reduce(
     """A `coeff` of 0 is none."""
     if reduce_to_end:
         axes = range(axis_of(one_int(axes), x.ndim), x.ndim)
-    y = arithmetic.reduce(x, axes, function, keep_dims)
-    return y if coeff in (0, 1) else (y if y.dtype in FLOATS else y.astype(F32)) * coeff
+    if coeff in (0, 1):
+        return arithmetic.reduce(x, axes, function, keep_dims)
+    real = x if x.dtype in FLOATS else x.astype(F64)
+    return arithmetic.reduce(real, axes, function, keep_dims) * coeff
 
 
 def resize(
@@ -269,15 +262,15 @@ def assertion(condition: Tensor, data: Sequence[Tensor] = (), summarize: int = 0
 
 
 def _gates(joined: Tensor) -> list[Tensor]:
-    admit, emit, forget, cell = ops.split(joined, 4)
-    return [admit, forget, cell, emit]
+    input_gate, output_gate, forget_gate, cell = ops.split(joined, 4)
+    return [input_gate, forget_gate, cell, output_gate]
 
 
 def _with_zoneout(layer: recurrent.Layer, shares: Sequence[float]) -> recurrent.Layer:
     """Each state keeps a share of its last value. The output, a new first state, does not."""
 
-    def step(driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        fresh = layer.step(driven, states[1:])
+    def step(projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        fresh = layer.step(projected, states[1:])
         mixes = zip(states[1:], fresh, shares, strict=True)
         return [
             fresh[0],
@@ -301,25 +294,20 @@ def lstm(
 ) -> list[Tensor]:
     """The header gives neither the order of the gates nor weights for a projection. Both are as in
     MindSpore Lite: input, output, forget, cell; and one more input."""
-    ways, units = 1 + bidirectional, states[1].shape[2]
-    cells = ways * num_layers
+    cells, units = (1 + bidirectional) * num_layers, states[1].shape[2]
     if projection is not None:
         of_shape("the projection", projection, (cells, proj_size or states[0].shape[2], units))
     elif proj_size:
         raise ShapeError(f"a PROJ_SIZE of {proj_size} needs the projection's weights as input 6")
     of_shape("the hidden weights", weights[1], (cells, 4 * units, states[0].shape[2]))
-    last_states = []
-    for layer in range(num_layers):
-        sequences = []
-        for number in range(layer * ways, (layer + 1) * ways):
-            w, r, b = (tensor[number] for tensor in weights)
-            bias = b.reshape(2, -1).sum(0) if has_bias else ops.zeros(4 * units, x.dtype)
-            gates = [*_gates(w), *_gates(r), *[None] * 3, *_gates(bias)]
-            cell = [*gates, None if projection is None else projection[number], None]
-            steps = recurrent.lstm_layer(cell, [state[number] for state in states])
-            steps = _with_zoneout(steps, (zoneout_hidden, zoneout_cell))
-            y, _, *last = steps.run(x, backward=bool(number % ways))
-            sequences.append(y)
-            last_states.append(last)
-        x = ops.concat(sequences, -1)
-    return [x, *map(ops.stack, zip(*last_states, strict=True))]
+
+    def run(number: int, x: Tensor, backward: bool) -> list[Tensor]:
+        w, r, b = (tensor[number] for tensor in weights)
+        bias = b.reshape(2, -1).sum(0) if has_bias else ops.zeros(4 * units, x.dtype)
+        gates = [*_gates(w), *_gates(r), *[None] * 3, *_gates(bias)]
+        cell = [*gates, None if projection is None else projection[number], None]
+        layer = recurrent.lstm_layer(cell, [state[number] for state in states])
+        y, _, *last = _with_zoneout(layer, (zoneout_hidden, zoneout_cell)).run(x, backward=backward)
+        return [y, *last]
+
+    return stacked_layers(run, x, num_layers, bidirectional)

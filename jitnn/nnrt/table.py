@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from jitnn import ops
 from jitnn.frontends.operations.mappings import arithmetic, detection, layers, movement
 from jitnn.nnrt import adapters
+from jitnn.ops import rearranging, reductions
 
 Function = Callable[..., Any]
 
@@ -111,7 +112,7 @@ TABLE: dict[str, Signature] = {
     "TANH": _unary(ops.tanh),
     "TILE": _op(adapters.tile, "X", "x:T multiples:I1"),
     "TRANSPOSE": _op(movement.transpose, "X", "x:T order:I1"),
-    "REDUCE_MEAN": _reduction(arithmetic.mean),
+    "REDUCE_MEAN": _reduction(reductions.truncated_mean),
     "RESIZE_BILINEAR": _op(adapters.resize, "F", "x:T4", ":T4", nchw=False),
     "RSQRT": _unary(ops.rsqrt),
     "RESHAPE": _op(movement.reshape, "X", "x:T shape:I1"),
@@ -133,7 +134,7 @@ TABLE: dict[str, Signature] = {
     "LESS": _comparison(ops.less),
     "SELECT": _SELECT,
     "SQUARE": _unary(ops.square, "N"),
-    "FLATTEN": _op(adapters.flatten, "X", "x:T", ":T2"),
+    "FLATTEN": _op(rearranging.flatten, "X", "x:T", ":T2", axis=1),
     "DEPTH_TO_SPACE": _op(adapters.depth_to_space, "X", "x:T4", ":T4", nchw=False),
     "RANGE": _op(adapters.arange, "N", "x:T", ":N1"),
     "INSTANCE_NORM": _op(
@@ -189,7 +190,7 @@ TABLE: dict[str, Signature] = {
     "SCATTER_ND": _op(movement.scatter_nd, "N", "indices:I28 updates:T shape:I1"),
     "SPACE_TO_DEPTH": _op(movement.space_to_depth, "X", "x:T4", ":T4", nchw=False),
     "SWISH": _unary(ops.silu),
-    "REDUCE_L2": _reduction(arithmetic.l2_norm, "F"),
+    "REDUCE_L2": _reduction(reductions.norm, "F"),
     "HARD_SIGMOID": _unary(arithmetic.hard_sigmoid),
     "GATHER_ND": _op(movement.gather_nd, "X", "x:T indices:I"),
 }

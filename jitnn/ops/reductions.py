@@ -10,7 +10,7 @@ import numpy as np
 
 from jitnn.ir import scalar as sc
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import ALL, BOOL, FLOATS, I64, NUMBERS, Array, compute_type
+from jitnn.ir.dtypes import ALL, BOOL, FLOATS, I64, NUMBERS, U64, Array, compute_type
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.graph import Op, Operand, Point, Shape, TensorType, Value
 from jitnn.ir.index import Size, product
@@ -181,6 +181,14 @@ def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce("mean", x, axis, keepdims)
 
 
+def truncated_mean(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """Of any numbers. Integers are summed in 64 bits, and their mean rounds towards zero."""
+    if x.dtype in FLOATS:
+        return mean(x, axis, keepdims)
+    total = sum(x if x.dtype == U64 else x.astype(I64), axis, keepdims)
+    return ew.divide(total, product(x.shape[a] for a in axes_of(axis, x.ndim))).astype(x.dtype)
+
+
 @op
 def max(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce("max", x, axis, keepdims)
@@ -199,6 +207,19 @@ def any(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @op
 def all(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return min(ew.cast(x, BOOL), axis, keepdims)
+
+
+def norm(x: Tensor, axis: Axes = None, keepdims: bool = False, p: float = 2) -> Tensor:
+    """The p-norm of the elements along the axes, for any order that NumPy has for vectors."""
+    if p == 0:
+        return sum(x != 0, axis, keepdims).astype(x.dtype)
+    if p == 1:
+        return sum(abs(x), axis, keepdims)
+    if p == 2:
+        return ew.sqrt(sum(x * x, axis, keepdims))
+    if math.isinf(p):
+        return (max if p > 0 else min)(abs(x), axis, keepdims)
+    return sum(abs(x) ** p, axis, keepdims) ** (1 / p)
 
 
 def _arg_extreme(function: str, x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:

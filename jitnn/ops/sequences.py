@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size
@@ -10,9 +11,10 @@ from jitnn.ops import elementwise as ew
 from jitnn.ops import views
 from jitnn.ops.builder import known
 from jitnn.ops.creation import arange, coordinates
-from jitnn.ops.indexing import as_positions, cumulative, take_along_axis
+from jitnn.ops.indexing import as_positions, cumulative, take, take_along_axis
+from jitnn.ops.rearranging import flatten
 from jitnn.ops.rules import axis_of
-from jitnn.ops.sorting import Groups, argsort, inverse_permutation
+from jitnn.ops.sorting import Groups, argsort, equal_rows, inverse_permutation
 from jitnn.ops.tensor import Tensor
 
 
@@ -25,10 +27,9 @@ def float_range(first: Tensor, end: Tensor, step: Tensor) -> Tensor:
 
 def running(function: str, x: Tensor, axis: int, exclusive: int, reverse: int) -> Tensor:
     """Totals by "add" or "mul". An `exclusive` one leaves its own element out."""
-    axis, step = axis_of(axis, x.ndim), -1 if reverse else 1
     if exclusive:
-        shift = [(step, -step) if a == axis else (0, 0) for a in range(x.ndim)]
-        x = views.pad(x, shift, int(function == "mul"))
+        step = -1 if reverse else 1
+        x = views.pad_axis(x, axis, step, -step, int(function == "mul"))
     return cumulative(function, x, axis, bool(reverse))
 
 
@@ -40,13 +41,30 @@ def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: in
     return take_along_axis(x, views.broadcast_to(positions, x.shape), time_axis)
 
 
-def is_class(indices: Tensor, count: Size, axis: int) -> Tensor:
+def one_hot(indices: Tensor, count: Size, axis: int) -> Tensor:
     """One-hot booleans along a new axis. An index outside of the classes has none."""
     chosen = views.expand_dims(as_positions(indices), axis)
     return chosen == coordinates([count] * chosen.ndim, axis_of(axis, chosen.ndim))
 
 
-def by_first_occurrence(groups: Groups) -> Groups:
+def bucketize(x: Tensor, edges: Tensor, *, right: bool) -> Tensor:
+    """Counts the edges below each value, or with `right` not above it. NaN lies beyond them all."""
+    x = x[..., None]
+    return (~(x < edges) if right else ~(x <= edges)).sum(-1)
+
+
+def unique(
+    x: Tensor, axis: int | None, group: Callable[[Tensor], Groups]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The distinct slices along an axis, or the distinct elements; and then their `Groups`."""
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis)
+    groups = group(flatten(views.moveaxis(x, axis, 0), 1))
+    return take(x, groups.first, axis), *groups
+
+
+def by_first_occurrence(rows: Tensor) -> Groups:
+    """Groups the equal rows of a matrix, in the order in which they first occur."""
+    groups = equal_rows(rows)
     order = argsort(groups.first)
     inverse = inverse_permutation(order)[groups.inverse]
     return Groups(groups.first[order], inverse, groups.counts[order])

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jitnn.ir.dtypes import F64, I32, I64
+from jitnn.ir.dtypes import BOOL, F64, FLOATS
 from jitnn.ops import elementwise as ew
+from jitnn.ops.creation import ones
 from jitnn.ops.tensor import Tensor
 
 _ERFC_UNDERFLOWS = 26.5
@@ -20,7 +21,11 @@ _SHIFT = 10
 
 
 def sign_bit(x: Tensor) -> Tensor:
-    return ew.bitcast(x, I64 if x.dtype == F64 else I32) < 0
+    return ew.bitcast(x, f"i{x.dtype.itemsize}") < 0
+
+
+def is_finite(x: Tensor) -> Tensor:
+    return abs(x) < math.inf if x.dtype in FLOATS else ones(x.shape, BOOL)
 
 
 def hypot(a: Tensor, b: Tensor) -> Tensor:
@@ -28,6 +33,12 @@ def hypot(a: Tensor, b: Tensor) -> Tensor:
     most, least = ew.maximum(abs(a), abs(b)), ew.minimum(abs(a), abs(b))
     length = ew.where(most == 0, 0, most * ew.sqrt(1 + ew.square(least / most)))
     return ew.where(ew.isinf(a) | ew.isinf(b), math.inf, length)
+
+
+def cube_root(x: Tensor) -> Tensor:
+    """A step of Newton's method makes up for the rounding of 1/3."""
+    root = copy_sign(abs(x) ** (1 / 3), x)
+    return ew.where((x == 0) | ew.isinf(x), x, root + (x / (root * root) - root) / 3)
 
 
 def log_add_exp(a: Tensor, b: Tensor) -> Tensor:

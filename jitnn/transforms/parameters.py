@@ -172,7 +172,7 @@ class Values:
 
 
 def refusing_unless(holds: Tensor, values: Tensor, rule: str) -> Tensor:
-    """A kernel's one way to refuse its data is an index that is out of range."""
+    """By an index that is out of range, since `checks.require` would cost one more launch here."""
     step, *_ = current_graph().origins or ()
     flat = ops.broadcast_to(values, holds.shape).reshape(-1)
     positions = ops.where(holds.reshape(-1), ops.arange(flat.size), flat.size + 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitnn import ops
 from jitnn.frontends.numpy import indexing, ufuncs
-from jitnn.frontends.numpy.arrays import ON_TENSORS, implements
+from jitnn.frontends.numpy.arrays import ON_ARRAYS, ON_TENSORS, computed, implements
 from jitnn.frontends.numpy.promotion import array, inexact, is_weak, promoted
 from jitnn.frontends.numpy.reductions import flat_if_none, searchsorted
 from jitnn.ir import sizes
@@ -18,6 +18,7 @@ from jitnn.ir.dtypes import BOOL, F64, FLOATS, INTEGERS, value_range
 from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ops import Tensor, padding, rearranging
 from jitnn.ops.rules import as_shape, at_least, axes_of, axis_of, broadcast_shape
+from jitnn.ops.views import with_least_rank
 
 
 @implements(np.full_like)
@@ -141,8 +142,7 @@ ON_TENSORS |= {np.tril: _triangle(True), np.triu: _triangle(False)}
 
 
 def _parts(arrays: Any, dtype: Any, rank: int = 0) -> list[Tensor]:
-    parts = [array(x, dtype) for x in promoted(*map(array, arrays))]
-    return [ops.reshape(x, (1,) * (rank - x.ndim) + x.shape) for x in parts]
+    return [with_least_rank(array(x, dtype), rank) for x in promoted(*map(array, arrays))]
 
 
 @implements(np.concatenate)
@@ -241,8 +241,13 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     return a
 
 
-@implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+@implements(np.diff, table=ON_ARRAYS)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    """Of order 0, NumPy gives the array itself."""
+    return a if n == 0 else computed(_differences, (a, n, axis, prepend, append), {})
+
+
+def _differences(a: Any, n: int, axis: int, prepend: Any, append: Any) -> Tensor:
     x = array(a)
     axis = axis_of(axis, x.ndim)
     if n < 0:

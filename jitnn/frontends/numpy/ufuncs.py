@@ -15,7 +15,7 @@ from jitnn.ir.dtypes import BOOL, FLOATS, I64, INTEGERS, U8, U64, DType, compute
 from jitnn.ir.errors import ShapeError, UnsupportedError
 from jitnn.ops import Tensor, reductions, special
 from jitnn.ops.builder import uniform_value
-from jitnn.ops.indexing import cumulative
+from jitnn.ops.indexing import combiner_for, cumulative
 from jitnn.ops.rules import axes_of
 
 Rule = Callable[..., Any]
@@ -34,8 +34,8 @@ def _rounding(rule: Rule) -> Rule:
     return lambda x: rule(x) if x.dtype in FLOATS else x
 
 
-def _testing(rule: Rule, of_integers: bool) -> Rule:
-    return lambda x: rule(x) if x.dtype in FLOATS else ops.full(x.shape, of_integers)
+def _of_floats(test: Rule) -> Rule:
+    return lambda x: test(x) if x.dtype in FLOATS else ops.full(x.shape, False)
 
 
 def _ordering(rule: Rule) -> Rule:
@@ -55,11 +55,6 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype in INTEGERS and fixed is not None and fixed < 0:
         raise ShapeError(f"integers cannot be raised to the negative power {fixed}")
     return ops.sqrt(base) if fixed == 0.5 and not exponent.ndim else ops.power(base, exponent)
-
-
-def _cube_root(x: Tensor) -> Tensor:
-    root = special.copy_sign(abs(x) ** (1 / 3), x)
-    return ops.where((x == 0) | ops.isinf(x), x, root + (x / (root * root) - root) / 3)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -90,10 +85,10 @@ _RULES: dict[np.ufunc, Rule] = {
     np.ceil: _rounding(ops.ceil),
     np.trunc: _rounding(ops.trunc),
     np.rint: ops.round,
-    np.isnan: _testing(ops.isnan, False),
-    np.isinf: _testing(ops.isinf, False),
-    np.isfinite: _testing(lambda x: abs(x) < math.inf, True),
-    np.signbit: lambda x: special.sign_bit(x.astype(compute_type(x.dtype))),
+    np.isnan: _of_floats(ops.isnan),
+    np.isinf: _of_floats(ops.isinf),
+    np.isfinite: special.is_finite,
+    np.signbit: special.sign_bit,
     np.logical_and: _logical(ops.bitwise_and),
     np.logical_or: _logical(ops.bitwise_or),
     np.logical_xor: _logical(ops.bitwise_xor),
@@ -104,7 +99,7 @@ _RULES: dict[np.ufunc, Rule] = {
     np.exp2: lambda x: 2**x,
     np.log2: _widened(lambda x: special.logarithm(x, 2)),
     np.log10: _widened(lambda x: special.logarithm(x, 10)),
-    np.cbrt: _widened(_cube_root),
+    np.cbrt: _widened(special.cube_root),
     np.hypot: _widened(special.hypot),
     np.logaddexp: _widened(special.log_add_exp),
     np.copysign: _widened(special.copy_sign),
@@ -167,8 +162,7 @@ def combiner(ufunc: np.ufunc, dtype: DType) -> str:
     if ufunc not in _COMBINERS:
         known = ", ".join(each.__name__ for each in _COMBINERS)
         raise UnsupportedError(f"this method of {ufunc.__name__} is not supported, only of {known}")
-    name = _COMBINERS[ufunc]
-    return {"add": "max", "mul": "min"}.get(name, name) if dtype == BOOL else name
+    return combiner_for(dtype, _COMBINERS[ufunc])
 
 
 def _accumulated(ufunc: np.ufunc, x: Any, dtype: Any) -> Tensor:

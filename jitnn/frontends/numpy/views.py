@@ -12,9 +12,7 @@ import numpy as np
 from jitnn import ops
 from jitnn.frontends.numpy.arrays import (
     ON_ARRAYS,
-    ON_TENSORS,
     TracedArray,
-    computed,
     implements,
     new_arrays,
     tensors_in,
@@ -26,10 +24,9 @@ from jitnn.frontends.numpy.storage import Storage, View
 from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, I64
 from jitnn.ir.errors import ShapeError, UnsupportedError
-from jitnn.ops import Tensor
+from jitnn.ops import Tensor, rearranging
 from jitnn.ops.builder import supported
 from jitnn.ops.dynamic import as_seen, user_code
-from jitnn.ops.indexing import take_at
 from jitnn.ops.rules import axes_of, axis_of, broadcast_shape
 
 on_arrays = functools.partial(implements, table=ON_ARRAYS)
@@ -179,11 +176,7 @@ def broadcast_arrays(*args: Any) -> tuple[TracedArray, ...]:
 
 @on_arrays(np.diagonal)
 def diagonal(a: TracedArray, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    def read(x: Tensor) -> Tensor:
-        x = x[..., max(-offset, 0) :, max(offset, 0) :]
-        shape = (*x.shape[:-2], sizes.minimum(*x.shape[-2:]))
-        return take_at(x, (*range(x.ndim - 1), x.ndim - 2), [], shape)
-
+    read = functools.partial(rearranging.diagonal, offset=offset)
     return moveaxis(a, (axis1, axis2), (-2, -1)).viewed(View(read, None))
 
 
@@ -214,8 +207,7 @@ def sliding_window_view(x: TracedArray, window_shape: Any, axis: Any = None) -> 
         for a, width in zip(axes, widths, strict=True):
             if not width > 0 or sizes.less(x.shape[a], width):
                 raise ShapeError(f"a window of {width} does not fit axis {a} of {x!r}")
-            starts = ops.arange(x.shape[a] - width + 1)
-            x = ops.moveaxis(ops.take(x, starts[:, None] + ops.arange(width), a), a + 1, -1)
+            x = ops.moveaxis(rearranging.sliding_windows(x, a, width), a + 1, -1)
         return x
 
     return x.viewed(View(read, None, keeps_order=False))
@@ -234,12 +226,6 @@ def einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = F
     if len(operands) == 1:  # With nothing to sum, NumPy gives a view.
         result.storage.may_share(operands[0].storage)
     return result
-
-
-@on_arrays(np.diff)
-def diff(a: Any, n: int = 1, *rest: Any, **named: Any) -> Any:
-    """Of order 0, NumPy gives the array itself."""
-    return a if n == 0 else computed(ON_TENSORS[np.diff], (a, n, *rest), named)
 
 
 @on_arrays(np.astype)

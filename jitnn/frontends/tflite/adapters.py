@@ -29,14 +29,15 @@ from jitnn.frontends.operations.mappings import (
     layers,
     recurrent,
 )
+from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, I8, I16, I64, U32, U64, value_range
 from jitnn.ir.errors import UnsupportedError
 from jitnn.ir.index import Size
-from jitnn.ops import Tensor, rearranging, sequences
+from jitnn.ops import Tensor, rearranging, sequences, special
 from jitnn.ops.builder import from_sizes
 from jitnn.ops.fourier import fourier_transform
 from jitnn.ops.rules import at_least, axis_of, of_least_rank, of_rank
-from jitnn.ops.sorting import equal_rows
+from jitnn.ops.views import along_axis
 
 _GRID_BITS = 10
 _LSTM_INTERMEDIATES = 5
@@ -61,7 +62,7 @@ def resize_bilinear(
         ends, last = int(align_corners and length > 1), image.shape[axis] - 1
         step = ((last + 1 - ends) * whole + (length - ends) // 2) // (length - ends)
         points = ops.relu(ops.arange(length) * step + half_pixel * (step // 2 - whole // 2))
-        share = (points & whole - 1).reshape(-1, *[1] * (3 - axis))
+        share = along_axis(points & whole - 1, axis, 4)
         below, above = (
             ops.take(image, ops.minimum((points >> _GRID_BITS) + n, last), axis).astype(I64)
             for n in (0, 1)
@@ -91,7 +92,7 @@ def cumsum(x: Tensor, axis: Ints, exclusive: bool = False, reverse: bool = False
 
 
 def bucketize(x: Tensor, boundaries: Sequence[float]) -> Tensor:
-    return (x.astype(F32)[..., None] >= ops.constant(boundaries, F32)).sum(-1)
+    return sequences.bucketize(x.astype(F32), ops.constant(boundaries, F32), right=True)
 
 
 def bitcast(x: Tensor, outputs: Sequence[Operand]) -> Tensor:
@@ -112,16 +113,15 @@ def update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
         if size != length:
             place = ops.arange(size, dtype=starts.dtype) - ops.clip(starts[axis], 0, size - length)
             update = ops.take(update, ops.clip(place, 0, length - 1), axis)
-            inside &= ((place >= 0) & (place < length)).reshape(-1, *[1] * (x.ndim - 1 - axis))
+            inside &= along_axis((place >= 0) & (place < length), axis, x.ndim)
     return ops.where(inside, update, x)
 
 
 @moves
 def set_diagonal(x: Tensor, diagonal: Tensor) -> Tensor:
-    of_rank("the diagonal", diagonal, of_least_rank("the input", x, 2).ndim - 1)
-    rows, columns = ops.arange(x.shape[-2]), ops.arange(x.shape[-1])
-    spread = ops.take(diagonal, ops.minimum(rows, diagonal.shape[-1] - 1), -1)[..., None]
-    return ops.where(rows[:, None] == columns, spread, x)
+    *batch, rows, columns = of_least_rank("the input", x, 2).shape
+    of_shape("the diagonal", diagonal, (*batch, sizes.minimum(rows, columns)))
+    return rearranging.with_diagonal(x, diagonal)
 
 
 def diagonal_matrix(diagonal: Tensor) -> Tensor:
@@ -138,8 +138,9 @@ def reverse_sequences(x: Tensor, lengths: Tensor, time: int = 0, batch: int = 0)
 @moves
 def unique(x: Tensor) -> list[Tensor]:
     """In the order of their first occurrence; and the place of each element among them."""
-    groups = sequences.by_first_occurrence(equal_rows(of_rank("the input", x, 1)[:, None]))
-    return [x[groups.first], groups.inverse]
+    of_rank("the input", x, 1)
+    values, _, inverse, _ = sequences.unique(x, 0, sequences.by_first_occurrence)
+    return [values, inverse]
 
 
 def segments(x: Tensor, ids: Tensor, combine: str, count: Tensor | None = None) -> Tensor:
@@ -202,7 +203,7 @@ def imaginary_part(z: Tensor) -> Tensor:
 
 
 def magnitude(z: Tensor) -> Tensor:
-    return ops.sqrt(ops.square(real_part(z)) + ops.square(imaginary_part(z)))
+    return special.hypot(real_part(z), imaginary_part(z))
 
 
 def real_fourier_2d(x: Tensor, lengths: Ints) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 
 from jitnn import ops
-from jitnn.frontends.onnx.geometry import AUTO_PAD, Geometry
+from jitnn.frontends.onnx.geometry import AUTO_PAD, window_of
 from jitnn.frontends.onnx.operators.casts import cast, decoded
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import AnyTensor, is_float, scalar
@@ -20,6 +20,7 @@ from jitnn.ops import Tensor
 from jitnn.ops.padding import repeat
 from jitnn.ops.quantized import dequantize, integer_conv, integer_matmul, quantize
 from jitnn.ops.rules import axis_of
+from jitnn.ops.views import along_axis
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -32,7 +33,7 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
         raise ShapeError(f"{parameter!r} has no entry for each part of axis {axis} of {x!r}")
     if block_size:
         return ops.slice(repeat(parameter, block_size, axis), axis, 0, x.shape[axis])
-    return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
+    return along_axis(parameter, axis, x.ndim)
 
 
 def _rounded(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> AnyTensor:
@@ -146,17 +147,9 @@ def conv_integer(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Geometry(x, weight.shape[2:], strides, dilations, pads, auto_pad)
-    return integer_conv(
-        x,
-        weight,
-        None if x_zero is None else scalar(x_zero),
-        weight_zero,
-        strides=window.strides,
-        padding=window.padding,
-        dilations=window.dilations,
-        groups=group,
-    )
+    window = window_of(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    x_zero = None if x_zero is None else scalar(x_zero)
+    return integer_conv(x, weight, x_zero, weight_zero, groups=group, **window.settings)
 
 
 @operator("QLinearConv", auto_pad=AUTO_PAD, ignores=["kernel_shape"], forwards=conv_integer)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from jitnn import ops
-from jitnn.frontends.onnx.operators import arithmetic
+from jitnn.frontends.onnx.operators import arithmetic, retired
 from jitnn.frontends.onnx.operators.quantization import dynamic_quantize_linear
 from jitnn.frontends.onnx.registry import MICROSOFT, operator
 from jitnn.ir.dtypes import I64
@@ -18,18 +19,18 @@ from jitnn.ops.recurrent import Activation, Gate, gru_cell, lstm_cell, recur
 
 DIRECTIONS = ("forward", "reverse", "bidirectional")
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
-    "elu": (arithmetic.elu, {"alpha": 1.0}),
-    "hardsigmoid": (arithmetic.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "leakyrelu": (arithmetic.leaky_relu, {"alpha": 0.01}),
-    "relu": (ops.relu, {}),
-    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
-    "sigmoid": (ops.sigmoid, {}),
-    "softplus": (ops.softplus, {}),
-    "softsign": (arithmetic.softsign, {}),
-    "tanh": (ops.tanh, {}),
-    "thresholdedrelu": (arithmetic.thresholded_relu, {"alpha": 1.0}),
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "affine": retired.affine,
+    "elu": arithmetic.elu,
+    "hardsigmoid": arithmetic.hard_sigmoid,
+    "leakyrelu": arithmetic.leaky_relu,
+    "relu": ops.relu,
+    "scaledtanh": partial(retired.scaled_tanh, alpha=1.0, beta=1.0),
+    "sigmoid": ops.sigmoid,
+    "softplus": ops.softplus,
+    "softsign": arithmetic.softsign,
+    "tanh": ops.tanh,
+    "thresholdedrelu": arithmetic.thresholded_relu,
 }
 
 
@@ -41,8 +42,9 @@ def activations_named(
     for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {name!r} is not supported")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        result.append(partial(function, **{k: next(given[k], v) for k, v in defaults.items()}))
+        function = _ACTIVATIONS[name.lower()]
+        own = [x for x in inspect.signature(function).parameters.values() if x.name in given]
+        result.append(partial(function, **{x.name: next(given[x.name], x.default) for x in own}))
     return list(result)
 
 
@@ -120,10 +122,10 @@ def _recur(
         biases = (None, None) if bias is None else ops.split(bias[number], 2)
         weights, own = hidden_weights[number], functions[number * each :]
         way = _Direction(number, weights, biases[1], own, clip, products[1])
-        driven = _affine(x, input_weights[number], biases[0], products[0], number)
+        projected = _affine(x, input_weights[number], biases[0], products[0], number)
         states = [empty if s is None else ops.take(s, number, layout) for s in initial]
         outputs, *states = recur(
-            partial(cell, way), driven, states, way[1:3], backward=backward, running=running
+            partial(cell, way), projected, states, way[1:3], backward=backward, running=running
         )
         if lengths is not None and running is not None:
             outputs = ops.where(running, outputs, 0)
@@ -149,8 +151,8 @@ def rnn(
     hidden: Tensor | None = None,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        return [way.activate(0, driven + way.gates(states[0]))]
+    def cell(way: _Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return [way.activate(0, projected + way.gates(states[0]))]
 
     return _recur(cell, ["tanh"], x, w, r, bias, lengths, [hidden], **attributes)
 
@@ -167,8 +169,8 @@ def gru(
     linear_before_reset: int,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (h,), fed, count = states, ops.split(driven, 3, 1), 3 if linear_before_reset else 2
+    def cell(way: _Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        (h,), fed, count = states, ops.split(projected, 3, 1), 3 if linear_before_reset else 2
         own = ops.split(way.gates(h, 0, count), count, 1)
 
         def candidate(reset: Tensor) -> Tensor:
@@ -184,13 +186,14 @@ _LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 
 
 def _lstm_cell(peepholes: Tensor | None, input_forget: int) -> Cell:
-    def cell(way: _Direction, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    def cell(way: _Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         h, c = states
-        *totals, candidate = ops.split(driven + way.gates(h), 4, 1)
+        *totals, candidate = ops.split(projected + way.gates(h), 4, 1)
         seen = [None] * 3 if peepholes is None else ops.split(peepholes[way.number], 3)
-        admit, release, forget = map(Gate, totals, [partial(way.activate, 0)] * 3, seen)
-        gates = admit, None if input_forget else forget, Gate(candidate, partial(way.activate, 1))
-        return lstm_cell(*gates, release, c, way.activations[2])
+        gating, squash = (partial(way.activate, which) for which in (0, 1))
+        input_gate, output_gate, forget_gate = map(Gate, totals, [gating] * 3, seen)
+        gates = input_gate, None if input_forget else forget_gate, Gate(candidate, squash)
+        return lstm_cell(*gates, output_gate, c, way.activations[2])
 
     return cell
 

@@ -20,11 +20,12 @@ from jitnn.ir.dtypes import F32, I32, I64
 from jitnn.ir.errors import ShapeError
 from jitnn.ir.index import Size
 from jitnn.ir.magnitudes import INT64_MAX
-from jitnn.ops import Tensor, loops, regions
-from jitnn.ops.boxes import suppress
+from jitnn.ops import Tensor, loops
+from jitnn.ops.boxes import box_iou, non_max_suppression
 from jitnn.ops.compaction import unravel
 from jitnn.ops.indexing import take_at
 from jitnn.ops.padding import folded_positions
+from jitnn.ops.roi import roi_align, roi_pool
 from jitnn.ops.rules import at_least, of_rank
 
 _SINGULAR = 1e-5
@@ -49,9 +50,9 @@ def roi(
     if images.size == 0:
         y = ops.zeros((0, x.shape[1], *shape))
     elif samples is None:
-        y = regions.roi_pool(x, boxes, images, shape, scales)
+        y = roi_pool(x, boxes, images, shape, scales)
     else:
-        y = regions.roi_align(x, boxes, images, shape, scales, samples)
+        y = roi_align(x, boxes, images, shape, scales, samples)
     return in_layout(y, nchw)
 
 
@@ -72,18 +73,6 @@ def transform_boxes(boxes: Tensor, deltas: Tensor, images: Tensor, image_sizes: 
     each = deltas.reshape(deltas.shape[0], deltas.shape[1] // 4, 4)
     limits = ops.take(image_sizes, images)[:, None]
     return _transformed(boxes[:, None], each, limits).reshape(deltas.shape)
-
-
-def _overlaps(a: Tensor, b: Tensor) -> Tensor:
-    """Intersection over union, which is 0 for empty boxes."""
-
-    def area(sides: Tensor) -> Tensor:
-        return sides[..., 0] * sides[..., 1]
-
-    inner = ops.minimum(a[..., 2:], b[..., 2:]) - ops.maximum(a[..., :2], b[..., :2])
-    shared = area(ops.relu(inner))
-    union = area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - shared
-    return ops.where(shared > 0, shared / union, 0)
 
 
 def _rows(x: Tensor, positions: Tensor) -> Tensor:
@@ -107,7 +96,7 @@ def take_in_turn(
 
     def take_best(_: Tensor, state: Sequence[Tensor], __: Sequence[Tensor]) -> loops.Trip:
         (left,), best = state, ops.argmax(state[0], 1, True)
-        overlap = _overlaps(_rows(boxes, best), boxes)
+        overlap = box_iou(_rows(boxes, best), boxes)
         gone = (left == -math.inf) | (ops.arange(left.shape[1]) == best)
         taken = [ops.take_along_axis(left, best, 1)[:, 0], best[:, 0]]
         return loops.Trip(None, [ops.where(gone, -math.inf, lowered(left, overlap, best))], taken)
@@ -187,7 +176,7 @@ def generate_proposals(
     # An overlap of exactly `iou` suppresses.
     threshold = ops.constant(np.nextafter(np.float32(iou), -1), F32)
     most = ops.constant(most_after if most_after > 0 else INT64_MAX, I64)
-    picked = suppress(scores[:, None], ops.all(fit, -1)[:, None], boxes, threshold, most)
+    picked = non_max_suppression(scores[:, None], ops.all(fit, -1)[:, None], boxes, threshold, most)
     return [scores.reshape(-1)[picked], boxes.reshape(-1, 4)[picked], picked // best]
 
 

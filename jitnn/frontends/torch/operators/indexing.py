@@ -14,13 +14,13 @@ from jitnn.ir import sizes
 from jitnn.ir.dtypes import BOOL, F64, FLOATS, I64, U8, compute_type
 from jitnn.ir.graph import Shape
 from jitnn.ir.index import Size, never_negative
-from jitnn.ops import Tensor, compaction, fourier, views
+from jitnn.ops import Tensor, compaction, fourier, rearranging, views
 from jitnn.ops.builder import known_sizes
 from jitnn.ops.checks import require
 from jitnn.ops.creation import coordinates
-from jitnn.ops.indexing import Sources, scatter_at, take_at
+from jitnn.ops.indexing import Sources, are_adjacent, combiner_for, locate, scatter_at, take_at
 from jitnn.ops.leaves import Ramp
-from jitnn.ops.rules import axis_of, broadcast_shape
+from jitnn.ops.rules import axes_of, axis_of, broadcast_shape
 
 Indices = Sequence[Tensor | None]
 
@@ -60,33 +60,16 @@ def _is_mask(x: Tensor | None) -> bool:
 
 
 def _located(x: Tensor, indices: Indices) -> tuple[Sources, list[Tensor], Shape]:
-    """NumPy's advanced indexing, as the arguments of `take_at`."""
     picks: list[Tensor | None] = []
     for index in indices:
         picks += list(ops.nonzero(index)) if index is not None and _is_mask(index) else [index]
     picked = {axis: index for axis, index in enumerate(picks) if index is not None}
-    common = broadcast_shape(*[index.shape for index in picked.values()])
-    kept = [axis for axis in range(x.ndim) if axis not in picked]
-    adjacent = max(picked) - min(picked) + 1 == len(picked)
-    before = kept[: min(picked)] if adjacent else []
-    after = kept[len(before) :]
-    shape = (*[x.shape[axis] for axis in before], *common, *[x.shape[axis] for axis in after])
-    order = [*before, *[None] * len(common), *after]
-    sources = tuple(None if axis in picked else order.index(axis) for axis in range(x.ndim))
-    return sources, [p.reshape(p.shape + (1,) * len(after)) for p in picked.values()], shape
+    return locate(x.shape, picked, are_adjacent(picked))
 
 
 @operator("index.Tensor _unsafe_index")
 def index(x: Tensor, indices: Indices) -> Tensor:
     return take_at(x, *_located(x, indices))
-
-
-def _combined(
-    x: Tensor, sources: Sources, positions: Sequence[Tensor], updates: Tensor, combine: str | None
-) -> Tensor:
-    if x.dtype == BOOL and combine in ("add", "mul"):
-        combine = "max" if combine == "add" else "min"
-    return scatter_at(x, sources, positions, updates, combine)
 
 
 @operator("index_put _unsafe_index_put")
@@ -99,10 +82,11 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> 
             fill = values.reshape(values.shape[max(values.ndim - rest, 0) :])
             return ops.where(last.astype(BOOL).reshape(last.shape + (1,) * rest), fill, x)
     sources, positions, shape = _located(x, indices)
+    combine = combiner_for(x.dtype, "add") if accumulate else None
     updates = ops.broadcast_to(
         values.reshape(values.shape[max(values.ndim - len(shape), 0) :]), shape
     )
-    return _combined(x, sources, positions, updates, "add" if accumulate else None)
+    return scatter_at(x, sources, positions, updates, combine)
 
 
 @operator("scatter", needs_axis=True)
@@ -114,9 +98,8 @@ def scatter(
     updates = converted(source, x.dtype)
     if updates.ndim:
         updates = updates[tuple(slice(size) for size in positions.shape)]
-    sources = tuple(None if a == axis_of(axis, x.ndim) else a for a in range(x.ndim))
-    updates = ops.broadcast_to(updates, positions.shape)
-    return _combined(x, sources, [_from_start(positions)], updates, _COMBINERS.get(reduce or ""))
+    combine = combiner_for(x.dtype, _COMBINERS[reduce]) if reduce in _COMBINERS else None
+    return ops.put_along_axis(x, _from_start(positions), updates, axis, combine)
 
 
 @operator("scatter_add", needs_axis=True)
@@ -302,8 +285,7 @@ def as_strided_scatter(
 @operator("unfold", needs_axis=True)
 def unfold(x: Tensor, axis: int, length: Size, step: int, *, result: Result) -> Tensor:
     axis = axis_of(axis, x.ndim)
-    starts = ops.arange(0, x.shape[axis] - length + 1, step)
-    windows = ops.take(x, starts[:, None] + ops.arange(length), axis)
+    windows = rearranging.sliding_windows(x, axis, length, step)
     return ops.moveaxis(windows, axis + 1, -1).reshape(result.shape)
 
 
@@ -315,24 +297,18 @@ def overlap_add(x: Tensor, shape: Sequence[Size], axis: int, *, step: int) -> Te
     return ops.moveaxis(fourier.overlap_add(ops.moveaxis(x, axis, -2), step, shape[axis]), -1, axis)
 
 
-def _diagonal(
-    x: Tensor, offset: int, first: int, second: int
-) -> tuple[Sources, list[Tensor], Shape]:
-    first, second = axis_of(first, x.ndim), axis_of(second, x.ndim)
-    starts = {first: max(-offset, 0), second: max(offset, 0)}
-    length = sizes.maximum(sizes.minimum(*[x.shape[a] - n for a, n in starts.items()]), 0)
-    kept = [axis for axis in range(x.ndim) if axis not in starts]
-    sources = tuple(None if axis in starts else kept.index(axis) for axis in range(x.ndim))
-    positions = [ops.arange(length) + starts[axis] for axis in sorted(starts)]
-    return sources, positions, (*[x.shape[axis] for axis in kept], sizes.dimension(length))
+def _matrices_last(x: Tensor, first: int, second: int) -> list[int]:
+    last = axes_of((first, second), x.ndim)
+    return [*(axis for axis in range(x.ndim) if axis not in last), *last]
 
 
 @operator("diagonal")
 def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
-    return take_at(x, *_diagonal(x, offset, first, second))
+    return rearranging.diagonal(x.transpose(_matrices_last(x, first, second)), offset)
 
 
 @operator("diagonal_scatter")
 def diagonal_scatter(x: Tensor, part: Tensor, offset: int, first: int, second: int) -> Tensor:
-    sources, positions, _ = _diagonal(x, offset, first, second)
-    return scatter_at(x, sources, positions, part.astype(x.dtype), None)
+    order = _matrices_last(x, first, second)
+    matrices = rearranging.with_diagonal(x.transpose(order), part.astype(x.dtype), offset)
+    return matrices.transpose([*map(order.index, range(x.ndim))])
