@@ -31,6 +31,7 @@ from jitnn.passes.norm_folding import fold_norms
 from jitnn.passes.precision import NARROW_TYPES, narrow
 from jitnn.passes.projections import projected
 from jitnn.passes.quantization import integer_product
+from jitnn.passes.requantization import move_integers
 from jitnn.passes.reshapes import linear_reshapes
 from jitnn.passes.rewrite import attributed_to, rewrite
 from jitnn.passes.settings import Settings
@@ -61,6 +62,7 @@ def _graph_passes(settings: Settings) -> list[Pass[Tensor]]:
         Pass("split_at", lambda x: split_after(x, settings.split_at), bool(settings.split_at)),
         Pass("constant_matmuls", lambda x: rewrite(x, [fold_matmul])),
         Pass("weights", lambda x: quantize_weights(x, BITS[str(weights)], wide), bool(weights)),
+        Pass("integer_moves", lambda x: rewrite(x, [move_integers])),
         Pass("integer_matmul", lambda x: rewrite(x, [integer_product])),
         Pass("batch_norm_folding", lambda x: rewrite(x, [fold_into_convolution(precision)])),
         Pass("composites", lambda x: rewrite(x, [recognise_composite])),

@@ -61,6 +61,19 @@ def test_convolution_at_any_size(
     assert used == {kind for kind, _ in schedules}
 
 
+@pytest.mark.parametrize("channels", [1, 3, 8, 20])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_convolution_of_a_volume(compile_for, channels, channels_last):
+    x, w = randn(2, channels, 4, 5, 19), randn(12, channels, 3, 3, 3)
+    there, back = ((0, 2, 3, 4, 1), (0, 4, 1, 2, 3)) if channels_last else [range(5)] * 2
+
+    given = x.transpose(there)
+    found = compile_for(lambda x: ops.conv(x.transpose(*back), w, padding=1), given)(given)
+
+    volume, weights = (torch.from_numpy(each).double() for each in (x, w))
+    assert_close(found, torch.conv3d(volume, weights, None, 1, 1).numpy())
+
+
 def test_windows_over_a_small_image_with_many_channels(compile_for):
     x, w = randn(2, 50, 6, 9), randn(50, 1, 5, 3)
 

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 from jitnn import ops
+from jitnn.ir.dtypes import value_range
 from tests import support
 from tests.support import run
 from tests.tolerances import assert_close
@@ -37,6 +39,31 @@ def test_dequantised_operands_multiply_as_integers(device, kind, dtype, zero):
     result, kernels = run(lambda x: model(ops, x, ops.constant(weights)), x, device=device)
     assert {k.loops.left.dtype.name for k in kernels if hasattr(k.loops, "left")} == {"int8"}
     assert_close(result, model(support, x, weights))
+
+
+def quantized(x, scale, zero, dtype):
+    steps = np.rint(x / np.float32(scale)) + np.float32(zero)
+    return (steps.clip(*value_range(dtype)) if type(x) is np.ndarray else steps).astype(dtype)
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 131), (np.uint8, 0), (np.int8, -7)])
+@pytest.mark.parametrize("scale", [0.0123, 1, -0.5])
+def test_quantised_tensors_are_moved_as_integers(device, dtype, zero, scale):
+    x, y = integers(dtype, 2, 5, 9, 7), integers(np.int8, 2, 3, 4, 5)
+
+    def model(x, y, pool):
+        pooled = pool(dequantized(x, np.float32(scale), zero)).transpose(0, 1, 3, 2)
+        joined = np.concatenate([pooled, dequantized(y, np.float32(0.02), 3)], 1)
+        return quantized(joined.reshape(2, -1), scale, zero, np.dtype(dtype))
+
+    def traced(x, y):
+        return model(x, y, lambda x: ops.max_pool(x, 3, strides=2, padding=1))
+
+    result, kernels = run(traced, x, y, device=device)
+
+    expected = model(x, y, lambda x: torch.max_pool2d(torch.from_numpy(x), 3, 2, 1).numpy())
+    np.testing.assert_array_equal(result, expected)
+    assert ("float32" in kernels[0].pseudocode) == (scale < 0)
 
 
 def test_a_scale_that_varies_along_the_depth_stays_in_float32():

@@ -36,9 +36,9 @@ def with_long_runs(kernel: MatmulKernel, lanes: int) -> MatmulKernel:
         return kernel
     if channels >= 2 * lanes and split_depth(kernel, channels):
         return kernel
-    lines = [size for size in divisors_of(kernel.left, depth) if size != channels]
-    line = lines[0] if len(lines) == 1 else depth.extent
-    if not isinstance(line, int) or line % channels or depth.extent % line:
+    ends = divisors_of(kernel.left, depth)
+    line = min((x for x in ends if isinstance(x, int) and x != channels), default=depth.extent)
+    if line % channels or depth.extent % line:
         return kernel
     if split_depth(kernel, line):
         return kernel.changed(channels=line)

@@ -44,7 +44,7 @@ _LEFT_FLOATS = 48 << 10
 _SUM_FLOATS = 32 << 10
 _SMALL_PANEL = 8 << 10
 _MAX_TILES = 32
-_UNROLLED_TAPS = 25
+_UNROLLED_TAPS = 27
 RUN = 8
 """Steps of the depth for which a right operand is evaluated together."""
 _MANY_WEIGHTS = 1 << 16
