@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import warnings
@@ -10,8 +11,9 @@ from typing import Any, NoReturn
 
 import typer
 
-from jitnn.cli.commands import app
+from jitnn.cli.commands import app_for
 from jitnn.ir.errors import JitnnError
+from jitnn.support.garbage import collecting_rarely
 from jitnn.support.text import printable
 
 _UsageError: Any = typer.BadParameter.__base__
@@ -19,13 +21,14 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    is_whole_process = arguments is None
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), collecting_rarely():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            status = app(arguments or ["--help"], prog_name="jitnn", standalone_mode=False)
+            status = app_for(arguments[0])(arguments, prog_name="jitnn", standalone_mode=False)
         sys.stdout.flush()
     except _UsageError as error:
         status = _MISUSED
@@ -38,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except (JitnnError, OSError, MemoryError) as error:
         status = _FAILED
         _say("error", str(error) or "out of memory")
+    if is_whole_process:
+        gc.freeze()  # Python's last collections would only free what the exit frees anyway.
     sys.exit(status or 0)
 
 

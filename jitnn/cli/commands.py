@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -13,26 +14,23 @@ from jitnn.cli.reporting import ablate, bench, check, demo, explain, profile
 from jitnn.cli.running import build, run
 from jitnn.cli.selftest import selftest
 
-app = Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["--help", "-h"]},
+COMMANDS: Sequence[Callable[..., None]] = (
+    *(run, generate, explain, profile, bench, ablate, check),
+    *(build, demo, devices, selftest, cache),
 )
-for command in (
-    run,
-    generate,
-    explain,
-    profile,
-    bench,
-    ablate,
-    check,
-    build,
-    demo,
-    devices,
-    selftest,
-    cache,
-):
-    app.command()(grouped(command))
+
+
+def app_for(first_argument: str) -> Typer:
+    """Typer is slow to inspect a command, so it gets only the one that is named, if any is."""
+    app = Typer(
+        callback=_program,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    for command in [x for x in COMMANDS if x.__name__ == first_argument] or COMMANDS:
+        app.command()(grouped(command))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,7 +41,6 @@ def _print_version(wanted: bool) -> None:
         raise Exit
 
 
-@app.callback()
 def _program(
     version: Annotated[
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")

@@ -19,7 +19,6 @@ from jitnn.ir.errors import ModelError, OptionError
 from jitnn.ir.target import GpuTarget
 from jitnn.saved.archive import read_archive, read_file
 from jitnn.saved.manifest import DECODER, KERNELS, MANIFEST, Manifest
-from jitnn.saved.models import model_in
 from jitnn.support.cache import DiskCache
 
 _MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -86,6 +85,8 @@ def parse(data: bytes | mmap.mmap, name: str) -> Saved:
 
 
 def _parsed(members: Mapping[str, memoryview], name: str) -> Saved:
+    from jitnn.saved.models import model_in  # It imports every op, which a cached plan never needs.
+
     if DECODER in members:
         raise ModelError(f"{name} is a saved decoder, for jitnn.load or jitnn generate")
     with refusing_damage(name):

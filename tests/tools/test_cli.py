@@ -12,7 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import jitnn
-from jitnn.cli.commands import app
+from jitnn.cli.commands import COMMANDS
 from jitnn.devices.nvrtc import NvrtcCompiler
 from jitnn.devices.offline import OfflineDevice
 from jitnn.ir.target import gpu_target
@@ -87,7 +87,7 @@ def test_an_options_file_as_editors_save_it(cli, folder, encoding):
     assert list(Path("settings/kernéls").iterdir())
 
 
-@pytest.mark.parametrize("name", [each.callback.__name__ for each in app.registered_commands])
+@pytest.mark.parametrize("name", [each.__name__ for each in COMMANDS])
 def test_json_is_all_that_any_command_prints(cli, folder, name, capsys):
     model = "model.onnx -i x.npz"
     arguments = {"devices": "", "cache": "", "build": f"{model} -o engine"}
@@ -315,10 +315,22 @@ def test_cache_lists_and_clears_only_its_own_files(cli, folder):
     assert sorted(path.name for path in folder.iterdir()) == ["model.onnx", "x.npz"]
 
 
-def test_help_and_import_load_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "jitnn", "run", "--help"]
+def output_and_imports(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "jitnn", *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    return done.stdout, {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
-    assert "--inputs" in done.stdout and "typer" in loaded
+
+def test_help_and_import_load_nothing_heavy():
+    output, loaded = output_and_imports("run", "--help")
+
+    assert "--inputs" in output and "typer" in loaded
     assert not loaded & {"numpy", "onnx", "llvmlite", "cupy", "torch", "platformdirs"}
+
+
+def test_a_second_run_imports_no_front_end_and_no_ops(folder):
+    arguments = "run", folder / "model.onnx", "-i", folder / "x.npz", "--cache", folder / "cache"
+    first, second = (output_and_imports(*arguments, "--device", "cpu")[1] for _ in "12")
+
+    heavy = {"onnx", "jitnn.ops.builder", "jitnn.passes.fusion", "jitnn.codegen"}
+    assert heavy <= first and not heavy & second
