@@ -95,7 +95,7 @@ class PlanCache:
                 timer.cancel()
             while self._pending:
                 first, (signature, entry) = self._pending.popitem()
-                # A plan that is very deep, or grows meanwhile, gives a RuntimeError.
+                # A plan that grows meanwhile gives a RuntimeError.
                 with suppress(OSError, MemoryError, RuntimeError, plan_format.DamagedEntry):
                     self._write(signature, entry, first)
             if self._timer is None:

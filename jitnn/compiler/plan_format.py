@@ -97,11 +97,16 @@ class _Writer(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._entry, self._weights = entry, weights
         self._loops: dict[Kernel, bytes] = {}
+        self.stages: list[Stage] = []
+        """Each is written empty and filled later, or a plan would nest as deep as it is long."""
 
     def persistent_id(self, thing: Any) -> Any:
         return "entry" if thing is self._entry else None
 
     def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is Stage:
+            self.stages.append(thing)
+            return object.__new__, (Stage,)
         if type(thing) is Slot and thing.role is Role.WEIGHT and not thing.is_state:
             contents = self._weights.get(thing.key) or partial(
                 np.frombuffer, _contents(thing).tobytes(), thing.dtype
@@ -125,8 +130,10 @@ def dump(first: Stage, entry: Choice, cache: DiskCache, identity: str) -> bytes:
         weights |= stored
         new = {x.key: x for x in large if x.key not in weights and not x.is_state}
         weights |= _write_weights(sorted(new.values(), key=lambda x: repr(x.key)), cache, identity)
-    stream = io.BytesIO()
-    _Writer(stream, entry, weights).dump((first, {x.file for x in weights.values()}))
+    writer = _Writer(stream := io.BytesIO(), entry, weights)
+    writer.dump((first, {x.file for x in weights.values()}))
+    for stage in writer.stages:  # It grows meanwhile.
+        writer.dump((stage, vars(stage)))
     return stream.getvalue()
 
 
@@ -157,8 +164,12 @@ def load(data: bytes, entry: Choice, cache: DiskCache) -> Stage:
         def persistent_load(self, _: Any) -> Choice:
             return entry
 
-    stored: tuple[Stage, set[_WeightFile]] = Reader(io.BytesIO(data)).load()
+    reader = Reader(stream := io.BytesIO(data))
+    stored: tuple[Stage, set[_WeightFile]] = reader.load()
     first, files = stored
+    while stream.tell() < len(data):
+        stage, fields = reader.load()
+        vars(stage).update(fields)
     for file in files:
         file.open(cache)
     return first

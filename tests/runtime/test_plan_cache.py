@@ -207,3 +207,15 @@ def test_a_model_too_large_for_the_cache_leaves_only_kernels(tmp_path, monkeypat
     site = Site(tmp_path).warm().warm()
 
     assert max(file.stat().st_size for file in site.cache.iterdir()) < 70 * 70 * 4
+
+
+def test_a_long_chain_of_branches_is_cached_whole(tmp_path, monkeypatch):
+    link = """s{0} = ReduceSum<keepdims = 0>(x{0})  c{0} = Greater(s{0}, zero)
+    x{1} = If(c{0}) <then_branch = t () => (float[n, 70] a) {{ a = Sin(x{0}) }},
+                     else_branch = e () => (float[n, 70] b) {{ b = Neg(x{0}) }}>"""
+    links = " ".join(link.format(n, n + 1) for n in range(80))
+    text = f"g (float[n, 70] x) => (float[n, 70] x80) {{ x0 = MatMul(x, w) {links} }}"
+    site = Site(tmp_path, text).warm()
+
+    monkeypatch.delattr(StageBuilder, "stage")
+    site.warm()
