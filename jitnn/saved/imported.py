@@ -46,11 +46,9 @@ def model_in(
     reader = _StoredWeights(memoryview(weights))
     if "guards" not in graphs[0]:
         return OnnxModel(proto(graphs[0]["model"]), {}, reader, name)
-    variants = [
-        Variant(*(TracedGraph(proto(graph[part]), reader, name) for part in ("model", "guards")))
-        for graph in graphs
-    ]
-    return TracedModel(variants, outputs)
+    protos = (proto(graph[part]) for graph in graphs for part in ("model", "guards"))
+    traced = [TracedGraph(each, reader, name, number) for number, each in enumerate(protos)]
+    return TracedModel([*map(Variant, traced[::2], traced[1::2])], outputs)
 
 
 def self_contained(model: OnnxModel, weights: WeightWriter) -> bytes:

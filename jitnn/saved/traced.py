@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx
@@ -34,8 +35,15 @@ SOURCE_KEY = "jitnn.source"
 class TracedGraph(OnnxModel):
     """Its nodes count as the operations that they were traced from, in plans and in errors."""
 
-    def __init__(self, proto: onnx.ModelProto, weights: WeightReader, name: str) -> None:
+    def __init__(
+        self, proto: onnx.ModelProto, weights: WeightReader, name: str, number: int
+    ) -> None:
         super().__init__(proto, {}, weights, name)
+        # Each graph numbers its weights from 0, but one engine holds those of all the graphs.
+        for tensor in proto.graph.initializer:
+            offset = {entry.key: entry.value for entry in tensor.external_data}.get("offset")
+            key = f"{tensor.name} of graph {number}" if offset is None else f"weight at {offset}"
+            self.weights[tensor.name] = replace(self.weights[tensor.name], key=key)
         by_source: dict[str, Origin] = {}
         self._origins: dict[str, Origin] = {}
         for node in proto.graph.node:

@@ -233,6 +233,14 @@ def test_files_of_format_1_still_open(name, device):
             assert_close(found, arrays[f"{name} {case} {output}"])
 
 
+def test_the_graphs_of_format_1_each_keep_their_own_weights(randn):
+    """Never regenerate this file. Its function multiplies over 4 rows by another matrix."""
+    engine = jitnn.load(DATA / "format1-weights.jitnn", device="cpu")
+    for rows, period in ((2, 7), (8, 5)):
+        x = randn(rows, 17)
+        assert_close(engine(x), x.astype(np.float64) @ (np.arange(289).reshape(17, 17) % period))
+
+
 def test_a_sort_of_format_1_still_opens(randn):
     """Never regenerate this file. It has `MergeOrder` nodes, which nothing else writes."""
     x = randn(2, 700).round(1)
