@@ -185,6 +185,17 @@ def test_no_change_that_an_export_could_read_finds_it(tmp_path, monkeypatch, cha
     assert frozen(module).is_cacheable == (change in OTHER_EXPORTS)
 
 
+def test_a_module_with_torchs_own_hooks_is_found_again(tmp_path, exports):
+    """Torch numbers the hooks of the whole process, so no two of these have the same number."""
+    for _ in range(2):
+        torch.manual_seed(0)
+        check(
+            nn.utils.parametrizations.weight_norm(nn.Linear(40, 40)).eval(), tmp_path, randn(3, 40)
+        )
+
+    assert len(exports) == 1
+
+
 def test_the_callers_settings_and_arguments_are_in_the_key(tmp_path):
     module, x = nn.MultiheadAttention(4, 2).eval(), randn(3, 1, 4)
     for averages in (True, False):

@@ -61,6 +61,7 @@ _BOOKKEEPING = {
     *("_torchdynamo_wrapper_id", "_original_object_hash"),
 }
 """It depends on what else the process has done, or only repeats what is described anyway."""
+_HOOK_TABLES = [name for name in vars(torch.nn.Module()) if "_hooks" in name]
 _CONSTRUCTORS = {"__init__", "__post_init__", "__init_subclass__", "__setstate__"}
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
@@ -226,6 +227,10 @@ class _Description:
             for table in ("_parameters", "_buffers")
             for name, x in (*own.pop(table).items(), (table, None))
         ]
+        # Torch numbers the hooks of the whole process, so only their order may count.
+        order: dict[int, int] = {}
+        for table in filter(own.get, _HOOK_TABLES):
+            own[table] = tuple((order.setdefault(n, len(order)), x) for n, x in own[table].items())
         return f"{weights} {self._fields(own)}"
 
     def _tensor(self, x: Any) -> str:
