@@ -45,9 +45,10 @@ class Job:
         if self._sizes and source.inputs is not None and not builds:
             raise OptionError("give --inputs or --shape, not both")
         path = Path(local_path(source.model))
-        self._saved = (
-            read(path) if is_saved_engine(path) else Saved(open_model(path, options), {}, {}, None)
-        )
+        if is_saved_engine(path):
+            self._saved = read(path, options)
+        else:
+            self._saved = Saved(open_model(path, options), {}, {}, None)
         given = source.inputs, flags.options, self._keywords.get("tuning")
         self._sources = [*files_of(path, self._saved.model), *(Path(x) for x in given if x)]
         self._declared = dict(self.options.shapes or {})

@@ -12,14 +12,14 @@ import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property
+from functools import cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from jitnn.frontends.base import USER_OPERATORS, Model, Provenance
-from jitnn.ir.calls import TensorSpec
 from jitnn.ir.errors import ModelError
 from jitnn.support.cache import DiskCache, cache_key
 from jitnn.support.digests import Stamp, file_digest, versions
@@ -29,19 +29,45 @@ if TYPE_CHECKING:
 
 _SAMPLE_BYTES = 1 << 16
 _MOST_LOOKALIKES = 8
+_DECLARED = (
+    *("inputs", "optional_inputs", "outputs", "operations", "raw_inputs"),
+    *("is_code", "is_saved", "new_sizes_are_dynamic"),
+)
 
 Load = Callable[[Path], Model]
 Stamps = Mapping[str, Stamp]
 
 
+class _Declared(NamedTuple):
+    """All that an engine asks of a model, short of tracing it."""
+
+    attributes: dict[str, object]
+    statuses: AbstractContextManager[object]
+
+    @classmethod
+    def by(cls, model: Model) -> _Declared:
+        return cls({name: getattr(model, name) for name in _DECLARED}, model.statuses())
+
+
 class _Entry(NamedTuple):
     digests: dict[str, str]
     """Of its files, by their names within its folder. The file that names it is ""."""
-    inputs: Sequence[TensorSpec]
-    optional_inputs: Sequence[TensorSpec]
-    outputs: Sequence[TensorSpec]
-    operations: Collection[str] | None
-    statuses: AbstractContextManager[object]
+    declared: _Declared
+
+
+def provenance_of(digest: str, cache: DiskCache | None = None) -> Provenance | None:
+    """For a model that bytes with this digest define whole."""
+    return None if USER_OPERATORS else Provenance(_identity({"": digest}, cache))
+
+
+def load_by_digest(cache: DiskCache, digest: str, load: Callable[[], Model]) -> Model:
+    """For bytes that `load` has a copy of, so that the cache needs none."""
+    if cache.folder is None or (provenance := provenance_of(digest, cache)) is None:
+        return load()
+    if stored := cache.read(key := cache_key(f"declared by {provenance.identity}")):
+        return _DeferredModel(pickle.loads(stored), provenance, load)
+    cache.write(key, pickle.dumps(_Declared.by(model := load())))
+    return model
 
 
 def load_through(cache: DiskCache, path: Path, load: Load) -> Model:
@@ -49,10 +75,10 @@ def load_through(cache: DiskCache, path: Path, load: Load) -> Model:
     if cache.folder is None or USER_OPERATORS:
         return load(path)
     given, path, since = path, path.absolute(), time.time_ns()
-    place = None
+    before = None
     with suppress(OSError, ValueError):  # The front end explains what is wrong with the files.
-        place = _place(path)
-        for entry in _entries(cache, path):
+        before = _place(path), (key := _lookup_key(cache, path))
+        for entry in _entries(cache, key):
             if model := _deferred(cache, path, entry, load, since):
                 return model
     model = load(given)
@@ -60,8 +86,8 @@ def load_through(cache: DiskCache, path: Path, load: Load) -> Model:
         with suppress(OSError):
             names = [""] * path.is_file() + [x.relative_to(_folder(path)) for x in model.data_files]
             stamps = _settled_stamps(path, map(str, names), since)
-            if stamps and _place(path) == place:
-                model.provenance = _Files(cache, path, model, stamps)
+            if stamps and (_place(path), _lookup_key(cache, path)) == before:
+                model.provenance = _Files(cache, key, path, model, stamps)
     return model
 
 
@@ -91,7 +117,10 @@ def _settled_stamps(path: Path, names: Iterable[str], since: int) -> Stamps | No
 
 
 def _lookup_key(cache: DiskCache, path: Path) -> str:
-    """From little of the model, so that one that is new to the cache is not hashed first."""
+    """From little of the model, so that one that is new to the cache is not hashed first.
+
+    A folder's also stands for the optional files that it lacks.
+    """
     if path.is_dir():
         sample = repr(sorted((x.name, x.stat().st_size) for x in path.iterdir() if x.is_file()))
     elif path.is_file():
@@ -101,16 +130,22 @@ def _lookup_key(cache: DiskCache, path: Path) -> str:
         sample = f"{path.suffix} {size} {hashlib.sha256(b''.join(ends)).hexdigest()}"
     else:
         raise FileNotFoundError(path)
-    return cache_key(f"models like {sample} {versions(cache)}")
+    return cache_key(f"models like {sample} {_versions(cache)}")
 
 
-def _entries(cache: DiskCache, path: Path) -> list[_Entry]:
-    stored = cache.read(_lookup_key(cache, path))
+def _entries(cache: DiskCache, key: str) -> list[_Entry]:
+    stored = cache.read(key)
     return [] if stored is None else list(pickle.loads(stored))
 
 
-def _identity(digests: Mapping[str, str]) -> str:
-    return f"{sorted(digests.items())} {versions()}"
+def _versions(cache: DiskCache | None) -> str:
+    """Onnx defines some operators' meaning. Its version number would take an import."""
+    onnx = find_spec("onnx")
+    return f"{versions(cache)} {onnx and onnx.origin and Stamp.of(onnx.origin).modified}"
+
+
+def _identity(digests: Mapping[str, str], cache: DiskCache | None = None) -> str:
+    return f"{sorted(digests.items())} {_versions(cache)}"
 
 
 def _copy_key(digest: str) -> str:
@@ -128,24 +163,32 @@ def _deferred(cache: DiskCache, path: Path, entry: _Entry, load: Load, since: in
             return None
         if (copy := cache.open(_copy_key(digest))) is None:
             return None
+        if os.fstat(copy.fileno()).st_size != stamps[name].size:
+            cache.discard(_copy_key(digest))
+            return None
         copies[name] = copy
-    return _DeferredModel(path, entry, copies, load, stamps)
+    files = _CopiedFiles(path, path.is_dir(), entry.digests, stamps, copies)
+    provenance = Provenance(_identity(entry.digests))
+    model = _DeferredModel(entry.declared, provenance, partial(files.read, load))
+    model.data_files = [_file(path, name) for name in entry.digests if name]
+    return model
 
 
 class _Files(Provenance):
     """Of a model that has been read. They are hashed and copied when its first plan is stored."""
 
-    def __init__(self, cache: DiskCache, path: Path, model: Model, stamps: Stamps) -> None:
+    def __init__(
+        self, cache: DiskCache, key: str, path: Path, model: Model, stamps: Stamps
+    ) -> None:
         super().__init__()
-        self._cache, self._path, self._stamps = cache, path, stamps
-        specs = model.inputs, model.optional_inputs, model.outputs
-        self._declared = *specs, model.operations, model.statuses()
+        self._cache, self._key, self._path, self._stamps = cache, key, path, stamps
+        self._declared = _Declared.by(model)
 
     def store(self) -> str | None:
         if self.identity is None and (digests := self._copied()):
-            others = [x for x in _entries(self._cache, self._path) if x.digests != digests]
-            entries = [_Entry(digests, *self._declared), *others[:_MOST_LOOKALIKES]]
-            self._cache.write(_lookup_key(self._cache, self._path), pickle.dumps(entries))
+            others = [x for x in _entries(self._cache, self._key) if x.digests != digests]
+            entries = [_Entry(digests, self._declared), *others[:_MOST_LOOKALIKES]]
+            self._cache.write(self._key, pickle.dumps(entries))
             self.identity = _identity(digests)
         return self.identity
 
@@ -170,14 +213,10 @@ class _Files(Provenance):
 
 class _DeferredModel(Model):
     def __init__(
-        self, path: Path, entry: _Entry, copies: Mapping[str, BinaryIO], load: Load, stamps: Stamps
+        self, declared: _Declared, provenance: Provenance, load: Callable[[], Model]
     ) -> None:
-        self._path, self._digests, self._copies = path, entry.digests, copies
-        self._load, self._stamps = load, stamps
-        _, self.inputs, self.optional_inputs, self.outputs, self.operations, self._statuses = entry
-        self.data_files = [_file(path, name) for name in entry.digests if name]
-        self.provenance = Provenance(_identity(entry.digests))
-        self._is_folder = path.is_dir()
+        vars(self).update(declared.attributes)
+        self._statuses, self.provenance, self._load = declared.statuses, provenance, load
 
     def statuses(self) -> AbstractContextManager[object]:
         return self._statuses
@@ -187,28 +226,39 @@ class _DeferredModel(Model):
 
     @cached_property
     def loaded(self) -> Model:
+        return self._load()
+
+
+class _CopiedFiles(NamedTuple):
+    path: Path
+    is_folder: bool
+    digests: Mapping[str, str]
+    stamps: Stamps
+    copies: Mapping[str, BinaryIO]
+
+    def read(self, load: Load) -> Model:
         with suppress(OSError, ModelError):
             if self._is_unchanged():
-                model = self._load(self._path)
+                model = load(self.path)
                 if self._is_unchanged():
                     return model
         with tempfile.TemporaryDirectory() as folder:
-            return self._load(self._restored(Path(folder)))
+            return load(self._restored(Path(folder)))
 
     def _is_unchanged(self) -> bool:
-        return all(Stamp.of(_file(self._path, x)) == stamp for x, stamp in self._stamps.items())
+        return all(Stamp.of(_file(self.path, x)) == stamp for x, stamp in self.stamps.items())
 
     def _restored(self, folder: Path) -> Path:
-        path = folder if self._is_folder else folder / self._path.name
-        for name, copy in self._copies.items():
+        path = folder if self.is_folder else folder / self.path.name
+        for name, copy in self.copies.items():
             (file := _file(path, name)).parent.mkdir(parents=True, exist_ok=True)
             with file.open("w+b") as restored:
                 copy.seek(0)
                 shutil.copyfileobj(copy, restored)
                 restored.seek(0)
-                if hashlib.file_digest(restored, "sha256").hexdigest() != self._digests[name]:
+                if hashlib.file_digest(restored, "sha256").hexdigest() != self.digests[name]:
                     raise ModelError(
-                        f"{str(self._path)!r} has changed since this engine was made, and the "
+                        f"{str(self.path)!r} has changed since this engine was made, and the "
                         "cache's copy of it is damaged: compile it again"
                     )
         return path

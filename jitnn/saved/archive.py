@@ -79,7 +79,7 @@ def read_file(path: Path) -> bytes | mmap.mmap:
 
 
 def read_archive(data: bytes | mmap.mmap, name: str) -> dict[str, memoryview]:
-    """The members, as views of `data`."""
+    """The members, as views of `data`. `SIGNATURE` gets the checksum, which stands for them all."""
     view = memoryview(data)
     if not _has_signature(first := bytes(view[:START_BYTES])):
         raise ModelError(f"cannot read {name}: {lfs_problem(first) or 'it is not a saved engine'}")
@@ -96,4 +96,6 @@ def read_archive(data: bytes | mmap.mmap, name: str) -> dict[str, memoryview]:
             members[info.filename] = view[start : start + info.file_size]
     except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError) as error:
         raise ModelError(f"{name} is damaged: {error}") from None
-    return members
+    if isinstance(data, mmap.mmap):
+        data.madvise(mmap.MADV_DONTNEED)  # With a cached plan, nothing reads the weights again.
+    return members | {SIGNATURE: view[-_CHECKSUM_BYTES:]}

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitnn.compiler.model_cache import load_by_digest, provenance_of
 from jitnn.devices.base import Device
 from jitnn.devices.opening import open_device
 from jitnn.engine.engine import Engine
@@ -17,7 +18,7 @@ from jitnn.engine.options import Options, SavedFeatures
 from jitnn.frontends.base import Model
 from jitnn.ir.errors import ModelError, OptionError
 from jitnn.ir.target import GpuTarget
-from jitnn.saved.archive import read_archive, read_file
+from jitnn.saved.archive import SIGNATURE, read_archive, read_file
 from jitnn.saved.manifest import DECODER, KERNELS, MANIFEST, Manifest
 from jitnn.support.cache import DiskCache
 
@@ -47,16 +48,17 @@ def load(path: str | os.PathLike[str], trusted: bool = False, **options: Any) ->
         from jitnn.decoding import saving
 
         return saving.load(members, name, trusted, options)
-    return engine_from(_parsed(members, name), trusted, options)
+    return engine_from(_parsed(members, name, Options.from_keywords(options)), trusted, options)
 
 
 def unpickle(data: bytes, options: Mapping[str, Any]) -> Engine:
     """Whoever unpickles has trusted the sender already."""
-    return engine_from(parse(data, "the pickled engine"), True, options)
+    saved = parse(data, "the pickled engine", Options.from_keywords(options))
+    return engine_from(saved, True, options)
 
 
-def read(path: Path) -> Saved:
-    return parse(read_file(path), repr(str(path)))
+def read(path: Path, options: Options | None = None) -> Saved:
+    return parse(read_file(path), repr(str(path)), options)
 
 
 def engine_from(saved: Saved, trusted: bool, given: Mapping[str, Any]) -> Engine:
@@ -80,22 +82,37 @@ def options_and_device(
     return options, device
 
 
-def parse(data: bytes | mmap.mmap, name: str) -> Saved:
-    return _parsed(read_archive(data, name), name)
+def parse(data: bytes | mmap.mmap, name: str, options: Options | None = None) -> Saved:
+    """With `options`, a model that their cache knows is not parsed until a new plan is needed."""
+    return _parsed(read_archive(data, name), name, options)
 
 
-def _parsed(members: Mapping[str, memoryview], name: str) -> Saved:
-    from jitnn.saved.models import model_in  # It imports every op, which a cached plan never needs.
+def _parsed(members: Mapping[str, memoryview], name: str, options: Options | None) -> Saved:
+    def load() -> Model:
+        from jitnn.saved.models import model_in  # It imports every op, which no cached plan needs.
+
+        with refusing_damage(name):
+            return model_in(manifest.graphs, manifest.outputs, members, name)
 
     if DECODER in members:
         raise ModelError(f"{name} is a saved decoder, for jitnn.load or jitnn generate")
+    cache = DiskCache(options.cache_folder if options else None)
     with refusing_damage(name):
         manifest = Manifest.from_bytes(bytes(members[MANIFEST]), name)
-        model = model_in(manifest.graphs, manifest.outputs, members, name)
+        digest = _digest(manifest, members)
+    model = load_by_digest(cache, digest, load) if digest else load()
+    with refusing_damage(name):
         return saved_from(model, manifest, members)
 
 
+def _digest(manifest: Manifest, members: Mapping[str, memoryview]) -> str | None:
+    """None for NNAPI and NNRt, whose weights have other keys in each process."""
+    return None if "calls" in manifest.graphs[0] else bytes(members[SIGNATURE]).decode()
+
+
 def saved_from(model: Model, manifest: Manifest, members: Mapping[str, memoryview]) -> Saved:
+    if digest := _digest(manifest, members):
+        model.provenance = provenance_of(digest)
     kernels = {
         member.removeprefix(KERNELS): bytes(binary)
         for member, binary in members.items()

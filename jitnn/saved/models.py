@@ -147,9 +147,10 @@ def model_in(
 
 def _stored_model(text: Piece, weights: Piece, name: str) -> StoredModel:
     fields = json.loads(bytes(text))
-    arrays = [array_at(entry, weights) for entry in fields.pop("arrays")]
+    entries = fields.pop("arrays")
+    arrays = [array_at(entry, weights) for entry in entries]
     try:
-        return StoredModel(StoredGraph(fields, arrays))
+        return StoredModel(StoredGraph(fields, arrays), [f"weight at {x[2]}" for x in entries])
     except UnsupportedError as error:
         raise UnsupportedError(f"{name} needs a later release: {error}") from None
     except ModelError as error:

@@ -95,7 +95,7 @@ def _storable(
     model: Model, options: Options, calls: Sequence[Call], *, widen: bool
 ) -> tuple[Model, Mapping[str, Any]]:
     """The model to write, and the option `shapes` for it."""
-    shapes = options.shapes or {}
+    model, shapes = model.loaded, options.shapes or {}
     inputs, ranges = apply_shapes(model.inputs, shapes, retraceable=model.is_code)
 
     def record(code: Model) -> StoredModel:

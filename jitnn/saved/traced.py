@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import onnx
 
@@ -14,7 +14,7 @@ from jitnn.frontends.onnx.graph import Node
 from jitnn.frontends.onnx.interpreter import Interpreter
 from jitnn.frontends.onnx.model import OnnxModel
 from jitnn.frontends.onnx.reader import WeightReader
-from jitnn.frontends.onnx.types import Traced
+from jitnn.frontends.onnx.types import Traced, Weight
 from jitnn.frontends.stored.model import UnsavedShape
 from jitnn.ir import sizes
 from jitnn.ir.calls import TensorSpec
@@ -40,10 +40,11 @@ class TracedGraph(OnnxModel):
     ) -> None:
         super().__init__(proto, {}, weights, name)
         # Each graph numbers its weights from 0, but one engine holds those of all the graphs.
+        own = cast(dict[str, Weight], self.weights)
         for tensor in proto.graph.initializer:
             offset = {entry.key: entry.value for entry in tensor.external_data}.get("offset")
             key = f"{tensor.name} of graph {number}" if offset is None else f"weight at {offset}"
-            self.weights[tensor.name] = replace(self.weights[tensor.name], key=key)
+            own[tensor.name] = replace(own[tensor.name], key=key)
         by_source: dict[str, Origin] = {}
         self._origins: dict[str, Origin] = {}
         for node in proto.graph.node:

@@ -8,6 +8,8 @@ import time
 import pytest
 
 import jitnn
+from jitnn.compiler import plan_cache
+from jitnn.compiler.stages import StageBuilder
 from jitnn.support.digests import Stamp
 from tests.decoding.checkpoints import MASK, PROMPTS, checkpoint, reference
 from tests.runtime.test_decoder_exports import greedy, quantised
@@ -44,10 +46,36 @@ def test_a_saved_export_keeps_its_padding_and_precision(device, randn, tmp_path)
     assert found.tolist() == [greedy(model, prompt, 4) for prompt in ([5], [7, 3, 11])]
 
 
-def test_a_second_process_neither_loads_the_model_nor_traces_it(tmp_path):
-    folder, model = checkpoint()
+def settle(folder):
     while not all(Stamp.of(file).is_settled_by(time.time_ns()) for file in folder.iterdir()):
         time.sleep(0.01)  # A file that has only just been written is not cached.
+
+
+def test_a_saved_decoder_is_planned_once(tmp_path, monkeypatch):
+    folder, model = checkpoint()
+    jitnn.Decoder(folder, 24, device="cpu").save(tmp_path / "saved")
+    for _ in range(2):
+        with jitnn.load(tmp_path / "saved", device="cpu", cache=tmp_path / "cache") as decoder:
+            assert decoder.generate([[5, 6, 7]], 4).tolist() == reference(model, [[5, 6, 7]], 4)
+        monkeypatch.delattr(StageBuilder, "stage", raising=False)
+
+
+def test_a_file_that_joins_a_checkpoint_before_its_plan_is_stored_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan_cache, "_DELAY_SECONDS", 1000)
+    folder = shutil.copytree(checkpoint()[0], tmp_path / "copy")
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    settle(folder)
+    options = {"device": "cpu", "cache": tmp_path / "cache"}
+    with jitnn.Decoder(folder, **options) as decoder:
+        decoder.generate([[5, 6, 7]], 1)
+        (folder / "generation_config.json").write_text('{"eos_token_id": 17}')
+
+    assert jitnn.Decoder(folder, **options).stop_tokens == {17}
+
+
+def test_a_second_process_neither_loads_the_model_nor_traces_it(tmp_path):
+    folder, model = checkpoint()
+    settle(folder)
     options = {"device": "cpu", "cache": str(tmp_path)}
     with jitnn.Decoder(folder, **options) as decoder:
         decoder.generate([[5, 6, 7, 8, 9]], 4)

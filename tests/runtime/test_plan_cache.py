@@ -1,18 +1,26 @@
 """Plans in the disk cache: a later engine builds nothing, and never runs a stale or damaged one."""
 
+import io
+import os
 import platform
 import subprocess
 import sys
 import time
+import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
 import jitnn
+from jitnn import ops
+from jitnn.compiler import model_cache
 from jitnn.compiler.stages import StageBuilder
 from jitnn.frontends import onnx as front_end
+from jitnn.saved import models as saved_models
 from tests.onnx.models import assert_same, oracle, parsed
+from tests.tolerances import assert_close
 
 LAYER = """g (float[n, 70] x, int64 trips) => (float[m] kept, float[n, 70] y) {
     y = Loop(trips, , x) <body = b (int64 i, bool c, float[n, 70] v) => (bool c, float[n, 70] u) {
@@ -69,6 +77,36 @@ def test_a_later_engine_parses_and_builds_nothing(tmp_path, monkeypatch, device,
             assert any("MatMul" in kernel.ops for kernel in engine.plan(feed).kernels)
         assert engine.stats.kernels_compiled == 0
         site.check(engine, rows=40 if device != "cpu" else 300)
+
+
+@pytest.mark.parametrize("is_code", [False, True])
+def test_a_saved_engine_is_parsed_and_planned_once(tmp_path, monkeypatch, randn, is_code):
+    def source(weight):
+        return (lambda x: ops.tanh(x @ weight), x) if is_code else (parsed(PLAIN, w=weight),)
+
+    def check(x, weight):
+        with jitnn.load(path, device="cpu", cache=tmp_path / "cache") as engine:
+            assert_close(engine(x), np.tanh(x.astype(np.float64) @ weight))
+
+    x, path = randn(3, 70), tmp_path / "saved.jitnn"
+    for weight in randn(2, 70, 70) / 8:
+        jitnn.compile(*source(weight), device="cpu", cache=False).save(path)
+        check(x, weight)
+        with monkeypatch.context() as patch:
+            patch.delattr(saved_models, "model_in")
+            patch.delattr(StageBuilder, "stage")
+            check(x, weight)
+        check(randn(300, 70), weight)
+        check(randn(0, 70), weight)
+
+    first = path.read_bytes()
+    jitnn.load(path, device="cpu", cache=tmp_path / "cache").save(path)
+    assert without_kernels(path.read_bytes()) == without_kernels(first)
+
+
+def without_kernels(saved):
+    with zipfile.ZipFile(io.BytesIO(saved)) as file:
+        return {name: file.read(name) for name in file.namelist() if "kernels/" not in name}
 
 
 def test_a_later_process_imports_no_compiler(tmp_path):
@@ -175,6 +213,29 @@ def test_damage_to_any_entry_costs_only_time(tmp_path, damage):
         file.write_bytes(damage(contents))
         site.warm()
         file.write_bytes(contents)
+
+
+def test_a_truncated_copy_of_the_model_is_made_again(tmp_path):
+    site = Site(tmp_path).warm()
+    data = site.path.with_suffix(".data")
+    (copy,) = (file for file in site.cache.iterdir() if file.read_bytes() == data.read_bytes())
+    copy.write_bytes(b"")
+
+    with site.warm().engine() as engine:
+        data.unlink()
+        engine.save(tmp_path / "saved.jitnn")
+    site.check(jitnn.load(tmp_path / "saved.jitnn", device="cpu"))
+
+
+def test_another_release_of_onnx_gets_plans_of_its_own(tmp_path, monkeypatch):
+    (package := tmp_path / "onnx.py").touch()
+    monkeypatch.setattr(model_cache, "find_spec", lambda _: SimpleNamespace(origin=package))
+    site = Site(tmp_path).warm()
+    os.utime(package, (0, 0))
+
+    monkeypatch.delattr(StageBuilder, "stage")
+    with pytest.raises(AttributeError, match="stage"):
+        site.warm()
 
 
 def test_large_weights_survive_damage_before_and_after_they_are_read(tmp_path):
