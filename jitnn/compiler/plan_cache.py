@@ -5,13 +5,14 @@ from __future__ import annotations
 import atexit
 import pickle
 import threading
+from collections.abc import Hashable
 from contextlib import suppress
 
 from jitnn.compiler import plan_format
 from jitnn.frontends.base import Provenance
 from jitnn.ir.calls import Call, Signature
 from jitnn.ir.locks import Lock
-from jitnn.ir.plan import Choice, Prepare, Stage
+from jitnn.ir.plan import Choice, Prepare, Role, Stage
 from jitnn.ir.sizes import Guard, SizeValues
 from jitnn.support.cache import DiskCache, cache_key
 
@@ -41,6 +42,7 @@ class PlanCache:
         self._cache, self._provenance, self._settings = cache, provenance, settings
         self._pending: dict[Stage, tuple[Signature, Choice]] = {}
         self._validated: set[Signature] = set()
+        self._sound_weights: set[Hashable] = set()
         self._timer: threading.Timer | None = None
         self._writing = Lock()
 
@@ -66,6 +68,10 @@ class PlanCache:
             first = plan_format.load(data, entry, self._cache)
             for stage in Choice(0, stages=[first]).reachable():
                 prepare(stage, stage is first)
+                for slot in stage.slots[Role.WEIGHT]:
+                    if slot.key not in self._sound_weights:
+                        plan_format.verify(slot)
+                        self._sound_weights.add(slot.key)
         except plan_format.DamagedEntry:
             return None
         entry.stages.append(first)

@@ -39,6 +39,8 @@ def _extent(size: int) -> int:
 class _WeightFile:
     def __init__(self, key: str, size: int) -> None:
         self.key, self.size = key, size
+        self.verified: set[int] = set()
+        """The starts of the weights that have been read."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WeightFile, (self.key, self.size)
@@ -54,6 +56,7 @@ class _WeightFile:
             place = self._image.read(start, _extent(count * dtype.itemsize))
             words = place.view(_CHECKSUM)
             if _checksum(words) == words[-1]:
+                self.verified.add(start)
                 weight: Array = place[: count * dtype.itemsize].view(dtype)
                 return weight
         self._cache.discard(self.key)
@@ -73,6 +76,15 @@ class _StoredWeight(NamedTuple):
 
     def __call__(self) -> Array:
         return self.file.read(self.start, self.dtype, self.elements)
+
+
+def verify(slot: Slot) -> None:
+    """A weight that is streamed is first read in a call, which could not build its plan again."""
+    if (
+        isinstance(stored := slot.contents, _StoredWeight)
+        and stored.start not in stored.file.verified
+    ):
+        stored()
 
 
 @dataclass(frozen=True, repr=False)

@@ -262,6 +262,23 @@ def test_large_weights_survive_damage_before_and_after_they_are_read(tmp_path):
         site.check(engine)
 
 
+def test_damage_to_weights_that_are_streamed_costs_only_time(tmp_path, gpu_device):
+    site = Site(tmp_path)
+    weights = {name: np.full((70, 70), n / 70, np.float32) for n, name in enumerate("abcde", 1)}
+    steps = "p = MatMul(x, a) q = MatMul(p, b) r = MatMul(q, c) s = MatMul(r, d) y = MatMul(s, e)"
+    model = parsed(f"g (float[n, 70] x) => (float[n, 70] y) {{ {steps} }}", **weights)
+    site.reference = oracle(model)
+    onnx.save(model, site.path)
+    time.sleep(0.03)
+    options = {"device": gpu_device, "gpu_features": (), "memory_limit": 80_000, "fuse": False}
+    site.warm(**options)
+    holders = (x for x in site.cache.iterdir() if weights["e"][0].tobytes() in x.read_bytes())
+    (packed,) = (x for x in holders if x.read_bytes() != site.path.read_bytes())
+    packed.write_bytes(bytes(packed.stat().st_size))
+
+    site.warm(**options)
+
+
 def test_a_model_too_large_for_the_cache_leaves_only_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("JITNN_CACHE_BYTES", "60000")
 

@@ -79,7 +79,7 @@ def test_kernels_are_used_only_when_trusted(saved):
     rewrite(saved, spoil)
     feed = dict(np.load("x.npz"))
 
-    engine = jitnn.load(saved, device="cpu", cache="cache")
+    engine = jitnn.load(saved, device="cpu", cache=saved.with_name("cache"))
     assert_close(engine.run(feed)["y"], by_onnxruntime(mlp(), feed)[0])
     assert b"junk" not in engine.library.binaries.values()
     assert set(jitnn.load(saved, True, device="cpu").library.binaries.values()) == {b"junk"}
