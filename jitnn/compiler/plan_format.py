@@ -39,6 +39,8 @@ def _extent(size: int) -> int:
 class _WeightFile:
     def __init__(self, key: str, size: int) -> None:
         self.key, self.size = key, size
+        self.verified: set[int] = set()
+        """The starts of the weights that have been read."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WeightFile, (self.key, self.size)
@@ -54,6 +56,7 @@ class _WeightFile:
             place = self._image.read(start, _extent(count * dtype.itemsize))
             words = place.view(_CHECKSUM)
             if _checksum(words) == words[-1]:
+                self.verified.add(start)
                 weight: Array = place[: count * dtype.itemsize].view(dtype)
                 return weight
         self._cache.discard(self.key)
@@ -73,6 +76,15 @@ class _StoredWeight(NamedTuple):
 
     def __call__(self) -> Array:
         return self.file.read(self.start, self.dtype, self.elements)
+
+
+def verify(slot: Slot) -> None:
+    """A weight that is streamed is first read in a call, which could not build its plan again."""
+    if (
+        isinstance(stored := slot.contents, _StoredWeight)
+        and stored.start not in stored.file.verified
+    ):
+        stored()
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,11 +109,16 @@ class _Writer(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._entry, self._weights = entry, weights
         self._loops: dict[Kernel, bytes] = {}
+        self.stages: list[Stage] = []
+        """Each is written empty and filled later, or a plan would nest as deep as it is long."""
 
     def persistent_id(self, thing: Any) -> Any:
         return "entry" if thing is self._entry else None
 
     def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is Stage:
+            self.stages.append(thing)
+            return object.__new__, (Stage,)
         if type(thing) is Slot and thing.role is Role.WEIGHT and not thing.is_state:
             contents = self._weights.get(thing.key) or partial(
                 np.frombuffer, _contents(thing).tobytes(), thing.dtype
@@ -125,8 +142,10 @@ def dump(first: Stage, entry: Choice, cache: DiskCache, identity: str) -> bytes:
         weights |= stored
         new = {x.key: x for x in large if x.key not in weights and not x.is_state}
         weights |= _write_weights(sorted(new.values(), key=lambda x: repr(x.key)), cache, identity)
-    stream = io.BytesIO()
-    _Writer(stream, entry, weights).dump((first, {x.file for x in weights.values()}))
+    writer = _Writer(stream := io.BytesIO(), entry, weights)
+    writer.dump((first, {x.file for x in weights.values()}))
+    for stage in writer.stages:  # It grows meanwhile.
+        writer.dump((stage, vars(stage)))
     return stream.getvalue()
 
 
@@ -157,8 +176,12 @@ def load(data: bytes, entry: Choice, cache: DiskCache) -> Stage:
         def persistent_load(self, _: Any) -> Choice:
             return entry
 
-    stored: tuple[Stage, set[_WeightFile]] = Reader(io.BytesIO(data)).load()
+    reader = Reader(stream := io.BytesIO(data))
+    stored: tuple[Stage, set[_WeightFile]] = reader.load()
     first, files = stored
+    while stream.tell() < len(data):
+        stage, fields = reader.load()
+        vars(stage).update(fields)
     for file in files:
         file.open(cache)
     return first

@@ -79,7 +79,7 @@ def test_kernels_are_used_only_when_trusted(saved):
     rewrite(saved, spoil)
     feed = dict(np.load("x.npz"))
 
-    engine = jitnn.load(saved, device="cpu", cache="cache")
+    engine = jitnn.load(saved, device="cpu", cache=saved.with_name("cache"))
     assert_close(engine.run(feed)["y"], by_onnxruntime(mlp(), feed)[0])
     assert b"junk" not in engine.library.binaries.values()
     assert set(jitnn.load(saved, True, device="cpu").library.binaries.values()) == {b"junk"}
@@ -231,6 +231,14 @@ def test_files_of_format_1_still_open(name, device):
     for case in ("short", "long"):
         for output, found in engine.run({"x": arrays[case]}).items():
             assert_close(found, arrays[f"{name} {case} {output}"])
+
+
+def test_the_graphs_of_format_1_each_keep_their_own_weights(randn):
+    """Never regenerate this file. Its function multiplies over 4 rows by another matrix."""
+    engine = jitnn.load(DATA / "format1-weights.jitnn", device="cpu")
+    for rows, period in ((2, 7), (8, 5)):
+        x = randn(rows, 17)
+        assert_close(engine(x), x.astype(np.float64) @ (np.arange(289).reshape(17, 17) % period))
 
 
 def test_a_sort_of_format_1_still_opens(randn):
