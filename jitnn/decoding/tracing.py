@@ -18,6 +18,7 @@ from jitnn.ir.graph import TensorType, schedule
 from jitnn.models.base import EncoderDecoder, LanguageModel, PositionBias
 from jitnn.models.layers import grouped_attention, visible_keys
 from jitnn.ops import Tensor
+from jitnn.ops.attend import causal_mask, key_distances
 from jitnn.ops.builder import apply, source_operation
 from jitnn.ops.elementwise import Pointwise
 from jitnn.ops.products import Matmul
@@ -93,9 +94,8 @@ class _Cache:
     ) -> Tensor:
         with source_operation("attention", f"in layer {layer}"):
             total, new = self.table.shape[1], queries.shape[_LENGTH_AXIS]
-            distance = ops.arange(total) - (ops.arange(new) + (total - new))[:, None]
-            mask = distance <= 0 if window is None else (distance <= 0) & (distance > -window)
-            mask = mask & visible_keys(self.table)
+            distance = key_distances(new, total, total - new)
+            mask = causal_mask(distance, window) & visible_keys(self.table)
             if bias is not None:
                 mask = ops.where(mask, bias(distance[None]), -math.inf)
             pairs = zip(_keys_of(layer), (keys, values), strict=True)

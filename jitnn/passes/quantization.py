@@ -79,15 +79,7 @@ def integer_product(value: Tensor, uses: Uses) -> Tensor | None:
         return None
     if not isinstance(op, Conv):
         return integer_matmul(a.integers, b.integers, a.zero, b.zero).astype(F32) * scale
-    window, rank = op.window, value.ndim
-    sums = integer_conv(
-        a.integers,
-        b.integers.transpose(rank - 1, rank - 2, *range(rank - 2)),
-        a.zero,
-        b.zero,
-        strides=list(map(sizes.fixed, window.strides)),
-        padding=list(zip(window.before, window.after, strict=True)),
-        dilations=list(map(sizes.fixed, window.dilations)),
-        groups=op.groups,
-    )
+    rank = value.ndim
+    weight = b.integers.transpose(rank - 1, rank - 2, *range(rank - 2))
+    sums = integer_conv(a.integers, weight, a.zero, b.zero, groups=op.groups, **op.window.settings)
     return sums.astype(F32) * scale.reshape(-1, *[1] * (rank - 2))
