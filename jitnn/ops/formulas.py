@@ -44,7 +44,8 @@ def _softplus(x: Scalar) -> Scalar:
 
 
 def _sign(x: Scalar) -> Scalar:
-    below = x if x.dtype in UNSIGNED else select(x < 0, const(-1, x.dtype), x)
+    rest = call("abs", x) if x.dtype in FLOATS else x  # NaN stays, and -0 gives 0.
+    below = x if x.dtype in UNSIGNED else select(x < 0, const(-1, x.dtype), rest)
     return select(x > 0, const(1, x.dtype), below)
 
 
@@ -54,14 +55,21 @@ def _needs_flooring(remainder: Scalar, divisor: Scalar) -> Scalar:
 
 def _mod(a: Scalar, b: Scalar) -> Scalar:
     remainder = call("rem", a, b)
-    return select(_needs_flooring(remainder, b), remainder + b, remainder)
+    floored = select(_needs_flooring(remainder, b), remainder + b, remainder)
+    if a.dtype in INTEGERS:
+        return floored
+    size = call("abs", floored)  # A zero takes the divisor's sign too.
+    return select(b < 0, -size, size)
 
 
 def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
     remainder = call("rem", a, b)
     whole = a / b if a.dtype in INTEGERS else call("rint", (a - remainder) / b)
     floored = whole - cast(_needs_flooring(remainder, b), a.dtype)
-    return floored if a.dtype in INTEGERS else select(call("eq", b, 0), a / b, floored)
+    if a.dtype in INTEGERS:
+        return floored
+    # Only a zero dividend can give -0, and adding 0 clears any other.
+    return select(call("eq", a, 0) | call("eq", b, 0), a / b, floored + 0)
 
 
 def _power(base: Scalar, exponent: Scalar) -> Scalar:

@@ -50,7 +50,7 @@ def one_hot(indices: Tensor, count: Size, axis: int) -> Tensor:
 def bucketize(x: Tensor, edges: Tensor, *, right: bool) -> Tensor:
     """Counts the edges below each value, or with `right` not above it. NaN lies beyond them all."""
     x = x[..., None]
-    return (~(x < edges) if right else ~(x <= edges)).sum(-1)
+    return ((edges <= x if right else edges < x) | ew.isnan(x)).sum(-1)
 
 
 def unique(

@@ -161,3 +161,9 @@ def scaled_bessel_i(order: int, x: Tensor) -> Tensor:
     far = _polynomial([1, *np.cumprod(ratios).tolist()], 1 / unit) / ew.sqrt(size * math.tau)
     result = ew.where(size < limit, near, far)
     return copy_sign(result, x) if order else result
+
+
+def mod_from_fmod(a: Tensor, b: Tensor) -> Tensor:
+    """As `mod`, but a zero has the dividend's sign, as in PyTorch and TFLite."""
+    result = ew.mod(a, b)
+    return ew.where(result == 0, ew.fmod(a, b), result) if result.dtype in FLOATS else result

@@ -129,7 +129,7 @@ _binary(
     "hypot prims.hypot", lambda *x: special.hypot(*[n.astype(compute_type(n.dtype)) for n in x])
 )
 _division("fmod prims.fmod", ops.fmod)
-_division("remainder prims.remainder", ops.mod)
+_division("remainder prims.remainder", special.mod_from_fmod)
 _division("floor_divide", ops.floor_divide)
 _binary("maximum clamp_min prims.maximum", ops.maximum)
 _binary("minimum clamp_max prims.minimum", ops.minimum)

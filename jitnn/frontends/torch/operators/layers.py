@@ -110,7 +110,9 @@ def grouped_matmul(
 
 @operator("_cdist_forward", ignores=("compute_mode",))
 def distances(a: Tensor, b: Tensor, p: float) -> Tensor:
-    return norm(a[..., :, None, :] - b[..., None, :, :], -1, p=p)
+    gaps = a[..., :, None, :] - b[..., None, :, :]
+    # Unlike a norm of order 0, this count keeps NaN.
+    return abs(ops.sign(gaps)).sum(-1) if p == 0 else norm(gaps, -1, p=p)
 
 
 @operator("_pdist_forward")
