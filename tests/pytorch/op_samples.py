@@ -16,11 +16,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import jitnn
 from jitnn.frontends.torch.values import real_view
+from tests.pytorch.defined_inputs import keep_defined
 from tests.pytorch.harness import Compiled, Function
 from tests.tolerances import TABLE
 
@@ -41,6 +43,7 @@ class Sample:
 
     def __init__(self, op, sample):
         self._op, self.text = op, sample.summary()
+        self.args, self.kwargs = sample.args, sample.kwargs
         self._leaves, self._structure = tree_flatten((sample.input, sample.args, sample.kwargs))
         self.inputs = [
             real_view(x).clone(memory_format=torch.contiguous_format) for x in self._tensors
@@ -61,9 +64,12 @@ class Sample:
         return [real_view(x) for x in results if torch.is_tensor(x)]
 
     def eager(self, precisely=False):
-        return self(
-            *[x.double() if precisely and x.is_floating_point() else x.clone() for x in self.inputs]
-        )
+        inputs = [
+            x.double() if precisely and x.is_floating_point() else x.clone() for x in self.inputs
+        ]
+        # The fused CPU kernel turns some infinite scores into NaN that the definition does not.
+        with sdpa_kernel(SDPBackend.MATH):
+            return self(*inputs)
 
 
 def _is_dense(x):
@@ -90,9 +96,9 @@ def samples_of(op, dtype, count, seed, extremes):
         if len(chosen) < count and all(map(_is_dense, leaves)):
             sample = Sample(op, candidate)
             if extremes:
-                sample.inputs = [
-                    _plant_extremes(x) if x.dtype == dtype else x for x in sample.inputs
-                ]
+                plain = sample.inputs
+                sample.inputs = [_plant_extremes(x) if x.dtype == dtype else x for x in plain]
+                keep_defined(op.name, sample, plain)
             try:
                 results = sample.eager()
             except (AssertionError, RuntimeError, TypeError, ValueError):

@@ -17,3 +17,12 @@ def test_a_choice_of_operators_equals_eager_mode(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     outcomes = [x for line in log.read_text().splitlines() for x in json.loads(line)[1]]
     assert Counter(kind for kind, *_ in outcomes)["equal"] >= 38
+
+
+def test_planted_values_are_kept_to_those_with_one_answer():
+    names = ["cdist", "*group_norm", "*scaled_dot_product_attention", "unique", "searchsorted"]
+    command = [sys.executable, "-m", "tests.pytorch.op_samples", "--extremes", *names]
+
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr
