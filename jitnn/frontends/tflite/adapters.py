@@ -30,13 +30,13 @@ from jitnn.frontends.operations.mappings import (
     recurrent,
 )
 from jitnn.ir import sizes
-from jitnn.ir.dtypes import F32, I8, I16, I64, U32, U64, value_range
+from jitnn.ir.dtypes import F32, F64, FLOATS, I8, I16, I64, U32, U64, value_range
 from jitnn.ir.errors import UnsupportedError
 from jitnn.ir.index import Size
-from jitnn.ops import Tensor, rearranging, sequences, special
+from jitnn.ops import Tensor, rearranging, sequences, sorting, special
 from jitnn.ops.builder import from_sizes
 from jitnn.ops.fourier import fourier_transform
-from jitnn.ops.rules import at_least, axis_of, of_least_rank, of_rank
+from jitnn.ops.rules import at_least, axis_of, common_type, of_least_rank, of_rank
 from jitnn.ops.views import along_axis
 
 _GRID_BITS = 10
@@ -87,12 +87,37 @@ def add_all(parts: Sequence[Tensor]) -> Tensor:
     return functools.reduce(ops.add, parts)
 
 
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """Floats are divided in float64, so unlike in NumPy an infinity stays one."""
+    if common_type([a, b]) not in FLOATS:
+        return ops.floor_divide(a, b)
+    return ops.floor(a.astype(F64) / b.astype(F64)).astype(a.dtype)
+
+
+def arg_extreme(x: Tensor, axis: Ints, largest: bool) -> Tensor:
+    """Any number beats a NaN."""
+    if x.dtype in FLOATS:
+        return ops.argmin(sorting.integer_keys(-x if largest else x), one_int(axis))
+    return (ops.argmax if largest else ops.argmin)(x, one_int(axis))
+
+
+@moves
+def top_k(x: Tensor, k: Ints) -> tuple[Tensor, Tensor]:
+    """Any number beats a NaN."""
+    at_least("k", 1, count := one_int(k))
+    if x.dtype not in FLOATS:
+        return ops.top_k(x, count)
+    negated, positions = ops.top_k(-x, count, largest=False)
+    return -negated, positions
+
+
 def cumsum(x: Tensor, axis: Ints, exclusive: bool = False, reverse: bool = False) -> Tensor:
     return sequences.running("add", x, one_int(axis), exclusive, reverse)
 
 
 def bucketize(x: Tensor, boundaries: Sequence[float]) -> Tensor:
-    return sequences.bucketize(x.astype(F32), ops.constant(boundaries, F32), right=True)
+    x = x if x.dtype == F64 else x.astype(F32)
+    return sequences.bucketize(x, ops.constant(boundaries, F32).astype(x.dtype), right=True)
 
 
 def bitcast(x: Tensor, outputs: Sequence[Operand]) -> Tensor:
@@ -144,13 +169,14 @@ def unique(x: Tensor) -> list[Tensor]:
 
 
 def segments(x: Tensor, ids: Tensor, combine: str, count: Tensor | None = None) -> Tensor:
-    """A negative id leaves its row out."""
+    """A negative id leaves its row out, and an extreme leaves NaN out."""
     total: Size = counted("the count", size_list(ids.max() + 1 if count is None else count), 1)[0]
     least, most = value_range(x.dtype)
     if x.dtype.kind == "f":
         least, most = -float(np.finfo(x.dtype).max), float(np.finfo(x.dtype).max)
     neutral = {"add": 0, "mul": 1, "max": least, "min": most}[combine]
     kept = (ids >= 0).reshape(*ids.shape, *[1] * (x.ndim - ids.ndim))
+    kept = kept & (x == x) if combine in ("max", "min") else kept
     blank = ops.full((total, *x.shape[ids.ndim :]), neutral, x.dtype)
     places = ops.maximum(ids, 0)[..., None]
     return rearranging.scatter_nd(blank, places, ops.where(kept, x, neutral), combine)
@@ -180,7 +206,8 @@ def suppress_boxes(
             left = left * ops.where(sigma > 0, ops.exp(overlap * overlap / (-2 * sigma)), 1)
         return ops.where(overlap < iou, detection.above(left, least_score), -math.inf)
 
-    rows = detection.take_in_turn(scores[None], corners[None], count, lowered)
+    candidates = detection.above(scores, least_score)  # Otherwise a NaN would be taken first.
+    rows = detection.take_in_turn(candidates[None], corners[None], count, lowered)
     taken, positions = (row.reshape(count) for row in rows)
     found = taken > least_score
     kept_scores = [] if sigma is None else [ops.where(found, taken, 0)]

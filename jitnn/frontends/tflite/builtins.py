@@ -18,6 +18,7 @@ from jitnn.frontends.operations.mappings import (
 from jitnn.frontends.tflite import adapters, custom
 from jitnn.ops.elementwise import elu
 from jitnn.ops.reductions import truncated_mean
+from jitnn.ops.special import mod_from_fmod
 
 Function = Callable[..., Any]
 
@@ -80,16 +81,16 @@ _BINARY: dict[str, Function] = {
     "ATAN2": ops.atan2,
     "BITWISE_XOR": ops.bitwise_xor,
     "EQUAL": ops.equal,
-    "FLOOR_DIV": ops.floor_divide,
-    "FLOOR_MOD": ops.mod,
+    "FLOOR_DIV": adapters.floor_divide,
+    "FLOOR_MOD": mod_from_fmod,
     "GREATER": ops.greater,
     "GREATER_EQUAL": ops.greater_equal,
     "LESS": ops.less,
     "LESS_EQUAL": ops.less_equal,
     "LOGICAL_AND": ops.bitwise_and,
     "LOGICAL_OR": ops.bitwise_or,
-    "MAXIMUM": ops.maximum,
-    "MINIMUM": ops.minimum,
+    "MAXIMUM": lambda a, b: ops.where(a > b, a, b),
+    "MINIMUM": lambda a, b: ops.where(a < b, a, b),
     "NOT_EQUAL": ops.not_equal,
     "POW": ops.power,
     "PRELU": ops.leaky_relu,
@@ -123,7 +124,8 @@ BUILTINS: dict[str, Builtin] = {
     **_family(_FUSED, arithmetic.binary, "a b", _ACT),
     **_family(_REDUCTIONS, arithmetic.reduce, "x axes", "KeepDims=keep"),
     **_family(_POOLS, layers.pool, "x", f"{_SLIDING} FilterWidth=size_w FilterHeight=size_h"),
-    **_family({"ARG_MAX": ops.argmax, "ARG_MIN": ops.argmin}, arithmetic.arg_extreme, "x axis"),
+    "ARG_MAX": _op(adapters.arg_extreme, "x axis", largest=True),
+    "ARG_MIN": _op(adapters.arg_extreme, "x axis", largest=False),
     **{
         f"UNSORTED_SEGMENT_{name}": _op(adapters.segments, "x ids count", combine=combine)
         for name, combine in {"MAX": "max", "MIN": "min", "PROD": "mul", "SUM": "add"}.items()
@@ -226,7 +228,7 @@ BUILTINS: dict[str, Builtin] = {
         carried="state"
     ),
     "TILE": _op(movement.tile, "x multiples"),
-    "TOPK_V2": _op(arithmetic.top_k, "x k"),
+    "TOPK_V2": _op(adapters.top_k, "x k"),
     "TRANSPOSE": _op(movement.transpose, "x order"),
     "TRANSPOSE_CONV": _op(layers.transpose_conv, "shape weight x bias?", _SLIDING),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _op(

@@ -100,6 +100,8 @@ def cepstrum(
     if max(bins, bands) * bands > _MAX_FILTER_WEIGHTS:
         raise ShapeError(f"{bands} bands over {bins} frequencies are too many")
     filters = _mel_filters(bins, hertz, bands, lowest, highest)
+    # A NaN at a frequency beyond the limits must not get in through its zero weights.
+    power = ops.where(ops.constant(filters.any(1)), power, 0)
     energies = ops.sqrt(power) @ ops.constant(filters, power.dtype)
     angles = np.outer(np.arange(bands) + 0.5, np.arange(coefficients)) * (math.pi / bands)
     cosines = ops.constant(np.cos(angles) * math.sqrt(2 / bands), power.dtype)

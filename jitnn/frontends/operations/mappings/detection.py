@@ -227,6 +227,7 @@ def postprocess_detections(
         labels, found = places // rows.shape[1], scores > -math.inf
         picked = ops.take_along_axis(order.reshape(images, -1), places, 1)
     else:
+        scores = above(scores, -math.inf)  # A NaN must not hide the box's other classes.
         rows, order = _best(scores.max(2), boxes, least_score, iou, most)
         rows, places = _leading(rows, most)
         each, picked = (

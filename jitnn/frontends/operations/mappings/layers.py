@@ -182,7 +182,13 @@ def resize_bilinear(
     x, shift = channels_first(x, nchw).astype(F32), half_pixel / 2
     for axis, target in (2, height), (3, width):
         i, step = _steps(x.shape[axis], target, align_corners)
-        x = sampling.resample(x, axis, (i + shift) * step - shift, sampling.LINEAR)
+        points = (i + shift) * step - shift
+        positions, weights = sampling.filter_taps(
+            points, x.shape[axis], sampling.LINEAR, None, False
+        )
+        # A point on a pixel reads only that one, so a NaN in the next does not spread.
+        positions = ops.where(weights == 0, positions[0], positions)
+        x = sampling.filtered(x, axis, positions, weights, unroll=True)
     return in_layout(x, nchw)
 
 
