@@ -195,3 +195,15 @@ def test_a_mean_of_integers_does_not_overflow(device):
     )
     x = np.int32([[2**31 - 1] * 3, [-7, 0, 0]])
     assert_same(jitnn.compile(model, device=device)(x), np.int32([[2**31 - 1], [-2]]))
+
+
+@pytest.mark.parametrize("bias", [0.0, 1.5, 2.0])
+@pytest.mark.parametrize("dtype", ["i1", "u1", "u4"])
+def test_shrink_of_integers(device, dtype, bias):
+    x = np.array([0, 1, 2, 3, 100, -1, -2, -3]).clip(np.iinfo(dtype).min).astype(dtype)
+    check_node("Shrink", [x], [dtype], device=device, lambd=1.5, bias=bias)
+
+
+@pytest.mark.parametrize("exponent", [np.int32([2**24 + 1]), ints(2**24 + 1)], ids=["fed", "fixed"])
+def test_a_large_odd_power_keeps_the_sign(device, exponent):
+    check_node("Pow", [np.float32([-1, 1, -np.inf]), exponent], device=device)

@@ -10,8 +10,9 @@ from jitnn import ops
 from jitnn.frontends.onnx.operators.casts import decoded
 from jitnn.frontends.onnx.registry import Takes, operator
 from jitnn.frontends.onnx.types import AnyTensor, scalar
-from jitnn.ir.dtypes import F32, F64, FLOATS, compute_type
+from jitnn.ir.dtypes import F32, F64, FLOATS, compute_type, covers
 from jitnn.ops import Tensor, elementwise
+from jitnn.ops.builder import known
 
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
@@ -83,10 +84,18 @@ def mean(first: Tensor, *others: Tensor) -> Tensor:
     return functools.reduce(ops.add, others, first) / (len(others) + 1)
 
 
+def _is_exact_in_float32(x: Tensor) -> bool:
+    return covers(F32, x.dtype) or (
+        x.is_constant and bool((known(x) == known(x).astype(F32)).all())
+    )
+
+
 @operator("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype == exponent.dtype or exponent.dtype not in FLOATS:
         wide = compute_type(base.dtype) if base.dtype != exponent.dtype else base.dtype
+        # In float32, a large odd exponent would become even, and lose a negative base's sign.
+        wide = F64 if wide == F32 and not _is_exact_in_float32(exponent) else wide
     else:
         wide = F32 if base.dtype in FLOATS and F64 not in (base.dtype, exponent.dtype) else F64
     return ops.power(base.astype(wide), exponent.astype(wide)).astype(base.dtype)
@@ -156,6 +165,14 @@ def hard_swish(x: Tensor) -> Tensor:
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ops.where(x > alpha, x, 0)
+
+
+@operator("Shrink")
+def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    """The standard's function body casts both to the input's type, which is wrong for integers."""
+    wide = x if x.dtype in FLOATS else x.astype(F64)
+    up, down = ((wide + n).astype(x.dtype) if bias else x for n in (bias, -bias))
+    return ops.where(wide < -lambd, up, ops.where(wide > lambd, down, 0))
 
 
 @operator("Softsign")
