@@ -67,7 +67,7 @@ class Sample:
         inputs = [
             x.double() if precisely and x.is_floating_point() else x.clone() for x in self.inputs
         ]
-        # The fused CPU kernel turns some infinite scores into NaN that the definition does not.
+        # Where a score is not finite, the fused CPU kernel differs from the documented formula.
         with sdpa_kernel(SDPBackend.MATH):
             return self(*inputs)
 
