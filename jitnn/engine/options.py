@@ -93,6 +93,8 @@ class Options:
         # An engine reads these for as long as it lives, and the caller may change its own.
         for name in ("keep_wide", "gpu_features"):
             object.__setattr__(self, name, copy.copy(getattr(self, name)))
+        if isinstance(self.cache, str | os.PathLike):
+            object.__setattr__(self, "cache", str(Path(self.cache).expanduser().absolute()))
         for name in ("without", "split_at"):
             object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)))))
         object.__setattr__(self, "shapes", self.shapes and copy.deepcopy(dict(self.shapes)))
@@ -105,4 +107,4 @@ class Options:
     def cache_folder(self) -> Path | None:
         if self.cache is None or isinstance(self.cache, bool):
             return None if self.cache is False else default_folder()
-        return Path(self.cache).expanduser()
+        return Path(self.cache)

@@ -102,8 +102,9 @@ class _Watch:
 class Dispatcher:
     """Its threads start on demand and end when idle, so they keep no engine alive."""
 
-    def __init__(self, workers: int) -> None:
-        self.workers = workers
+    def __init__(self, workers: int, lingers: bool = True) -> None:
+        """A thread that `lingers` for the next call also delays the process's exit."""
+        self.workers, self._idle_seconds = workers, _IDLE_SECONDS * lingers
         self._queue: list[_Queued] = []
         self._arrivals = itertools.count()
         self._lock = Lock()
@@ -130,7 +131,7 @@ class Dispatcher:
 
     def _serve_one(self) -> bool:
         with self._lock:
-            if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
+            if not self._changed.wait_for(lambda: self._queue, self._idle_seconds):
                 self._threads.discard(threading.current_thread())
                 return False
             rank, _, future, work, deadline = heapq.heappop(self._queue)

@@ -30,7 +30,7 @@ class KernelLibrary:
         self.compiler, self._cache, self._stats = compiler, cache, stats
         self.given, self.binaries = frozenset(given), dict(given)
         """By `key`."""
-        self._pool = Dispatcher(os.cpu_count() or 1)
+        self._pool = Dispatcher(os.cpu_count() or 1, lingers=False)
         self._started: dict[str, CallFuture] = {}
 
     def compiler_of(self, program: Program) -> Compiler:

@@ -51,7 +51,7 @@ class WeightStore:
         stored = {x.key: x for x in slots if x.source is None and not x.is_state}
         large = [x for x in stored.values() if fixed(x.bytes) >= _WORTH_A_THREAD]
         missing = [x for x in large if x.key not in self.addresses]
-        pool = Dispatcher(min(os.cpu_count() or 1, _MOST_READERS))
+        pool = Dispatcher(min(os.cpu_count() or 1, _MOST_READERS), lingers=False)
         jobs = {x: pool.submit(partial(_contents, x), 0, None) for x in missing}
         return {slot: job.result() for slot, job in jobs.items()}
 

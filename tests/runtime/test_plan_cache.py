@@ -66,6 +66,17 @@ class Site:
         return self
 
 
+def test_a_relative_folder_stays_where_it_was(tmp_path, monkeypatch):
+    site = Site(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with jitnn.compile(site.path, device="cpu", cache="cache") as engine:
+        (other := tmp_path / "other").mkdir()
+        monkeypatch.chdir(other)
+        site.check(engine)
+
+    assert not any(other.iterdir()) and any(site.cache.iterdir())
+
+
 @pytest.mark.parametrize("text", [PLAIN, LAYER], ids=["plain", "control flow"])
 def test_a_later_engine_parses_and_builds_nothing(tmp_path, monkeypatch, device, text):
     site = Site(tmp_path, text).warm(device=device)
