@@ -54,6 +54,14 @@ def _is_positional(value: Tensor, depth: int = 6) -> bool:
     return bool(varying) and all(_is_positional(x, depth - 1) for x in varying)
 
 
+def _is_within(positions: Tensor, extent: Size) -> bool:
+    """Whether they are constant, and none counts from the end or lies beyond it."""
+    if not positions.is_constant or 0 in positions.shape:
+        return False
+    array = contents(positions)
+    return bool(array.min() >= 0) and never_negative(extent - 1 - int(array.max()))
+
+
 class Memory(dict[Tensor, Storage]):
     """Where each stored value of a plan lies. Inputs and constants get their place on demand."""
 
@@ -153,6 +161,8 @@ class Reader(Operand):
             index = sc.lookup(position, extent)
             if never_negative(index) and never_negative(extent - 1 - index):
                 return index
+        if _is_within(self.value, extent):
+            return sc.lookup(position, extent)
         fault = self.builder.fault(IndexFault(self._operation, extent))
         return sc.lookup(sc.Checked(position, extent, fault, self.when), extent)
 

@@ -36,6 +36,21 @@ def test_matmuls_of_constants_are_no_part_of_a_call(device, randn):
     assert_close(result, model(x, lambda array: array.astype(np.float64)))
 
 
+@pytest.mark.parametrize(("last", "is_checked"), [(20, False), (-1, True), (21, True)])
+def test_constant_indices_in_range_need_no_check(device, randn, last, is_checked):
+    x, indices = randn(5, 21), np.random.default_rng(0).integers(0, 21, (5, 77))
+    indices[4, 76] = last
+
+    engine = jitnn.compile(lambda x: ops.take_along_axis(x, indices, 1), x, device=device)
+
+    assert ("checked" in engine.plan({"x": x}).kernels[0].pseudocode) == is_checked
+    if last == 21:
+        with pytest.raises(jitnn.InputError, match="21"):
+            engine(x)
+    else:
+        np.testing.assert_array_equal(engine(x), np.take_along_axis(x, indices, 1))
+
+
 def test_unfused_gives_a_kernel_to_each_operation_that_moves_data(randn):
     def model(x):
         return ops.tanh((x.reshape(6, 4).T @ x.reshape(6, 4) + 1).reshape(16))
