@@ -410,7 +410,13 @@ def _tracer(
         target.has_float8,
     )
     builder = StageBuilder(
-        generator, settings, planner.prepare, library.start, tune, planner.keeps_loops, edits
+        generator,
+        settings,
+        planner.prepare,
+        library.compiling_ahead,
+        tune,
+        planner.keeps_loops,
+        edits,
     )
     return WholeTracer(model, builder)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 OPTIONAL_PASSES = {
-    "constant_matmuls": "A matmul of two constants is computed once, when the engine is built.",
+    "constant_matmuls": "A matmul of two constants is computed once, unless they are very large.",
     "integer_moves": "Quantised tensors are reshaped, pooled and concatenated as integers.",
     "integer_matmul": "Matmuls of dequantised operands run on integers.",
     "batch_norm_folding": "Scales and shifts after a convolution move into its weights.",

@@ -10,8 +10,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from jitnn import ops
+from jitnn.ir import sizes
 from jitnn.ir.dtypes import F32, F64, FLOATS, Array
-from jitnn.ir.graph import readers_of, schedule
+from jitnn.ir.graph import readers_of, schedule, topological
 from jitnn.ops import Tensor
 from jitnn.ops.builder import apply, contents
 from jitnn.ops.products import Matmul
@@ -24,6 +25,8 @@ from jitnn.passes.storage_rules import uses_matrix_kernel
 FLOAT16_SCALES = 2.0**-4, 2.0**10
 """Factors that leave ordinary weights clear of float16's subnormal numbers and its overflow."""
 _FLOAT32_SCALES = 2.0**-48, 2.0**48
+_MOST_MATMULS, _MOST_OPERAND_ELEMENTS = 8, 1 << 23
+"""Behind one constant. Each constant that a kernel reads is worked out from the start."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,10 @@ def fold_matmul(value: Tensor, uses: Uses) -> Tensor | None:
     if not all(x.is_constant for x in value.inputs):
         return None
     folded = apply(_ConstantMatmul(value.dtype), *value.inputs)
-    return folded if folded.is_constant else None
+    matmuls = [x for x in topological([folded]) if isinstance(x.op, _ConstantMatmul)]
+    elements = sum(sizes.fixed(operand.size) for x in matmuls for operand in x.inputs)
+    is_quick = len(matmuls) <= _MOST_MATMULS and elements <= _MOST_OPERAND_ELEMENTS
+    return folded if folded.is_constant and is_quick else None
 
 
 def with_constant(value: Tensor, axis: int) -> tuple[Tensor, Tensor] | None:

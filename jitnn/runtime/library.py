@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
 
@@ -13,6 +13,7 @@ from jitnn.ir.kernel import Program
 from jitnn.runtime.dispatch import CallFuture, Dispatcher
 from jitnn.runtime.stats import Stats
 from jitnn.support.cache import DiskCache, cache_key
+from jitnn.support.gil import switching_often
 from jitnn.support.progress import progress
 
 
@@ -47,10 +48,24 @@ class KernelLibrary:
         if key not in self.given:
             self.binaries.pop(key, None)
 
-    def start(self, program: Program) -> None:
-        """Begins to compile it, for a later `compiling` to finish."""
-        if job := self._job(program):
-            self._started[self.key(program)] = job
+    @contextmanager
+    def compiling_ahead(self) -> Iterator[Callable[[Program], None]]:
+        """Gives what starts to compile a program, for a later `compiling` to finish."""
+        keys = []
+
+        def start(program: Program) -> None:
+            if job := self._job(program):
+                keys.append(key := self.key(program))
+                self._started[key] = job
+
+        try:
+            with switching_often():
+                yield start
+        except BaseException:
+            for key in keys:
+                if job := self._started.pop(key, None):
+                    job.cancel()
+            raise
 
     def _job(self, program: Program) -> CallFuture | None:
         """None if its binary is at hand. A job has one owner, who may cancel it."""

@@ -91,7 +91,8 @@ class _Mapping:
 
     def __init__(self, file: BinaryIO, size: int, memory: Array) -> None:
         self._memory, self._lock = weakref.ref(memory), Lock()
-        self._address, self._room = _from_huge_page(memory).ctypes.data, size + -size % _HUGE_PAGE
+        self._mapped_from = address = _from_huge_page(memory).ctypes.data
+        self._stop = address + size + -size % _HUGE_PAGE
         self._parts: list[tuple[int, int]] = []
         # Unlike an event, a bare lock is safe to use from the garbage collector.
         (in_use := threading.Lock()).acquire()
@@ -102,34 +103,38 @@ class _Mapping:
             try:
                 threading.Thread(target=self._end_soon, args=[in_use], daemon=True).start()
                 flags = mmap.MAP_PRIVATE | _MAP_FIXED
-                _checked("mmap", self._address, size, mmap.PROT_READ, flags, self._descriptor, 0)
+                _checked("mmap", address, size, mmap.PROT_READ, flags, self._descriptor, 0)
             except (OSError, RuntimeError):
                 self._give_up_lease()
                 raise
 
-    def keep(self, part: Array) -> bool:
-        """Has a part of the memory go on showing the file's bytes, unless the mapping has ended."""
+    def keep(self, part: Array) -> Array:
+        """Has a part of the memory go on showing the file. Gives what is left for the caller to
+        read: as much of its start as is no longer mapped."""
         with self._lock:
-            if self not in _MAPPINGS:
-                return False
-            self._parts.append((part.ctypes.data, part.ctypes.data + part.size))
-        before = part.ctypes.data % mmap.PAGESIZE
+            address = part.ctypes.data
+            start, stop = max(address, self._mapped_from), address + part.size
+            if start >= stop:
+                return part
+            unmapped = part[: start - address]
+            self._parts.append((start, stop))
+        start -= start % mmap.PAGESIZE
         try:  # Unlike a page fault, this reports a failure to read.
-            _checked("madvise", part.ctypes.data - before, before + part.size, _MADV_POPULATE_READ)
+            _checked("madvise", start, stop - start, _MADV_POPULATE_READ)
         except OSError as error:
             if error.errno != errno.EINVAL:  # As before Linux 5.14.
                 raise
-        return True
+        return unmapped
 
     def end(self) -> None:
         """Copies the parts, and gives up the lease. If there is no room for them, it goes on."""
         with self._lock, suppress(OSError):
             if self not in _MAPPINGS:
                 return
-            if (_held := self._memory()) is not None:
-                for start in range(0, self._room, _PIECE):
-                    size = min(_PIECE, self._room - start)
-                    _replace_by_copy(self._address + start, size, self._parts)
+            memory = self._memory()
+            while memory is not None and (size := min(_PIECE, self._stop - self._mapped_from)):
+                _replace_by_copy(self._mapped_from, size, self._parts)
+                self._mapped_from += size
             self._give_up_lease()
 
     def _end_soon(self, in_use: threading.Lock) -> None:
@@ -154,14 +159,14 @@ class FileImage:
         with self._lock:
             if (memory := self._memory()) is None:
                 memory = self._allocate()
-        part = _from_huge_page(memory)[start : start + size]
-        if self._mapping and self._mapping.keep(part):
-            return part
-        done = 0
-        while read := os.preadv(self._file.fileno(), [part[done:].data], start + done):
-            done += read
-        if done < size:
+        if start + size > self._size:
             raise OSError("the file is too short")
+        part = _from_huge_page(memory)[start : start + size]
+        unread = self._mapping.keep(part) if self._mapping else part
+        while unread.size:
+            if not (count := os.preadv(self._file.fileno(), [unread.data], start)):
+                raise OSError("the file is too short")
+            unread, start = unread[count:], start + count
         return part
 
     def _allocate(self) -> Array:

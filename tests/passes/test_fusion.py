@@ -36,6 +36,21 @@ def test_matmuls_of_constants_are_no_part_of_a_call(device, randn):
     assert_close(result, model(x, lambda array: array.astype(np.float64)))
 
 
+def test_a_long_chain_of_constant_matmuls_is_left_to_kernels(randn):
+    x, w = randn(3, 300), randn(300, 300) / 17
+
+    def model(x, constant=ops.constant):
+        state = constant(w[:3])
+        for _ in range(20):
+            x = x + (state := np.tanh(state @ w))
+        return x
+
+    result, kernels = run(model, x, device="cpu")
+
+    assert sum("matmul" in kernel.ops for kernel in kernels) == 12
+    assert_close(result, model(x, lambda array: array.astype(np.float64)))
+
+
 @pytest.mark.parametrize(("last", "is_checked"), [(20, False), (-1, True), (21, True)])
 def test_constant_indices_in_range_need_no_check(device, randn, last, is_checked):
     x, indices = randn(5, 21), np.random.default_rng(0).integers(0, 21, (5, 77))

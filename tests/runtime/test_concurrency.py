@@ -1,9 +1,12 @@
 import _thread
 import asyncio
+import os
 import queue
 import signal
+import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +14,9 @@ import pytest
 import jitnn
 from jitnn.runtime.contexts import HostContext
 from jitnn.runtime.dispatch import Dispatcher
+from jitnn.runtime.library import KernelLibrary
+from jitnn.runtime.stats import Stats
+from jitnn.support.cache import DiskCache
 from tests.runtime.models import encoder, expected, ids
 from tests.tolerances import assert_close
 
@@ -148,3 +154,21 @@ def test_closing_waits_for_a_bound_call(monkeypatch):
     call()
     closing.join()
     assert_close(out, expected(ids(5)))
+
+
+def test_kernels_that_were_started_ahead_are_dropped_if_generating_fails():
+    compiler, release = Mock(identity=""), threading.Event()
+    compiler.compile.side_effect = lambda source: release.wait()
+    library, usual = KernelLibrary(compiler, DiskCache(None), Stats()), sys.getswitchinterval()
+    before = set(threading.enumerate())
+
+    with pytest.raises(KeyboardInterrupt), library.compiling_ahead() as start:
+        for number in range(os.cpu_count() + 5):
+            start(Mock(source=str(number)))
+        raise KeyboardInterrupt
+    release.set()
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+
+    assert compiler.compile.call_count <= os.cpu_count()
+    assert sys.getswitchinterval() == usual

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -76,6 +77,24 @@ def test_another_process_cannot_change_what_was_read(path, image, code):
 
     assert not is_mapped(path) and are_intact(parts)
     assert path.read_bytes()[:1] != DATA[:1].tobytes()
+
+
+@pytest.mark.usefixtures("_stays_mapped")
+def test_parts_can_be_read_after_the_copying_has_run_out_of_memory(path, image, monkeypatch):
+    first, replace = image.read(5, 5), file_image._replace_by_copy
+
+    def once(*piece):
+        monkeypatch.setattr(file_image, "_replace_by_copy", Mock(side_effect=OSError))
+        replace(*piece)
+
+    monkeypatch.setattr(file_image, "_replace_by_copy", once)
+    end_mappings()
+    parts = read(image)
+    assert is_mapped(path) and are_intact(parts)
+
+    monkeypatch.setattr(file_image, "_replace_by_copy", replace)
+    end_mappings()
+    assert not is_mapped(path) and are_intact(parts) and np.array_equal(first, DATA[5:10])
 
 
 def test_a_file_that_is_open_for_writing_is_copied_at_once(path, image):
