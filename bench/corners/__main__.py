@@ -1,8 +1,8 @@
 """Published model files and small hard graphs, against ONNX Runtime or LiteRT on one thread.
 
 A call takes NumPy arrays and gives new ones. Times are the thread's CPU time, as medians of
-interleaved rounds. The first call's includes compiling, with no disk cache. The exit status is 1
-if a result differs from the peer's.
+interleaved rounds. The first call is by the wall clock, and compiles with no disk cache. The exit
+status is 1 if a result differs from the peer's.
 """
 
 from __future__ import annotations
@@ -75,12 +75,12 @@ def _error(found: Array, expected: Array, least_scale: float) -> float:
 
 
 def measure(case: Case) -> Result:
-    start = time.process_time()
+    start = time.perf_counter()
     engine = jitnn.compile(case.source, device="cpu", threads=1, cache=False)
     given = case.inputs
     inputs = [given[x.name] for x in engine.inputs] if isinstance(given, Mapping) else given
     found = engine(*inputs)
-    first_call = time.process_time() - start
+    first_call = time.perf_counter() - start
     outputs = found if isinstance(found, tuple) else [found]
     errors = [_error(*pair, case.least_scale) for pair in zip(outputs, case.peer(), strict=True)]
     calls = lambda: engine(*inputs), case.peer
