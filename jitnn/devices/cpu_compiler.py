@@ -42,11 +42,8 @@ def _emit_object(machine: Any, module: Any) -> bytes:
             raise RuntimeError(str(error))
     with _LOCK:
         try:
-            start, size = (
-                ffi.lib.LLVMPY_GetBufferStart(buffer),
-                ffi.lib.LLVMPY_GetBufferSize(buffer),
-            )
-            return ctypes.string_at(start, size)
+            start = ffi.lib.LLVMPY_GetBufferStart(buffer)
+            return ctypes.string_at(start, ffi.lib.LLVMPY_GetBufferSize(buffer))
         finally:
             ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 

@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 def dump_folder() -> Path | None:
     """Where the passes write what they make. While there is one, no plan comes from the cache."""
     chosen = os.environ.get("JITNN_DUMP_DIR")
-    return Path(chosen).expanduser().absolute() if chosen else None
+    return Path(chosen).expanduser() if chosen else None
 
 
 def default_folder() -> Path:

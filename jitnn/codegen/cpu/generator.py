@@ -97,9 +97,10 @@ class CpuGenerator(Generator):
             panel, group = multiplier.panel_width(columns), multiplier.group
             return WeightLayout(panel, group, group, column_sums=multiplier.shift != 0)
 
-        usual = packed_multiplier(self.machine, dtype, columns, depth, channels)
         if depth == 9 * channels and winograd.is_wide_enough(channels, columns):
-            usual = multiplier_for(self.machine, dtype)
+            usual = multiplier_for(self.machine, dtype)  # Winograd reads no other layout.
+        else:
+            usual = packed_multiplier(self.machine, dtype, columns, depth, channels)
         small = small_multiplier(self.machine, dtype)
         widens = dtype == F32 and usual.group == 1 and columns * depth >= _STREAMED_WEIGHTS
         return layout(usual)._replace(if_small=layout(small) if small else None, widens=widens)

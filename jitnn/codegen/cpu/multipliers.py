@@ -228,12 +228,10 @@ def multiplier_for(machine: Machine, dtype: DType) -> Multiplier:
 def packed_multiplier(
     machine: Machine, dtype: DType, columns: int, depth: int, channels: int
 ) -> Multiplier:
-    """For constant weights. Each of very few columns is a panel, as dot products want it too."""
+    """For constant weights with more than `DOT_COLUMNS` columns."""
     usual, lanes = multiplier_for(machine, dtype), machine.lanes
     if dtype != F32 or depth < _SHORT_DEPTH:
         return usual
-    if columns <= DOT_COLUMNS:
-        return _dot_multiplier(machine, columns, depth)
     # A run that spans two pixels of a window would keep it from being read in place.
     longest = math.gcd(depth if channels <= DOT_COLUMNS else channels, lanes)
     runs = [FloatRuns.of(machine, columns, 1 << n) for n in range(longest.bit_length())]
@@ -244,6 +242,7 @@ def packed_multiplier(
 
 
 def _dot_multiplier(machine: Machine, columns: int, depth: int) -> Multiplier:
+    """Each of very few columns is a panel, as dot products want it too."""
     steps = math.gcd(depth, machine.lanes)
     pays = depth >= _SHORT_DEPTH and steps > columns
     return FloatRuns(machine, 1, steps) if pays else Multiplier(machine)
